@@ -1,0 +1,49 @@
+cmake_minimum_required(VERSION 3.18)
+project(autotune LANGUAGES CXX)
+
+option(AUTOTUNE_WERROR "Treat warnings as errors" OFF)
+option(AUTOTUNE_TESTS "Build the C++ tests (needs doctest)" OFF)
+option(AUTOTUNE_BENCHMARKS "Build the C++ benchmark" OFF)
+set(AUTOTUNE_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+add_compile_options(-Wall -Wextra -Wshadow)
+if(AUTOTUNE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(AUTOTUNE_SANITIZE)
+  add_compile_options(-fsanitize=${AUTOTUNE_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=${AUTOTUNE_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(core OBJECT ${sources})
+target_include_directories(core PUBLIC include src)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(autotune SHARED)
+target_link_libraries(autotune PRIVATE core)
+
+# The adapter is compiled later, against the job's own torch, so it ships as source.
+install(TARGETS autotune LIBRARY DESTINATION autotune/lib)
+install(FILES torch/adapter.cpp include/autotune.h DESTINATION autotune/lib)
+
+if(AUTOTUNE_TESTS)
+  find_package(doctest REQUIRED)
+  file(GLOB tests CONFIGURE_DEPENDS tests/*.cpp)
+  add_executable(allocator_tests ${tests})
+  target_link_libraries(allocator_tests PRIVATE core doctest::doctest)
+endif()
+
+if(AUTOTUNE_BENCHMARKS)
+  add_executable(allocation_speed ../benchmarks/allocation_speed.cpp)
+  target_link_libraries(allocation_speed PRIVATE core)
+endif()

@@ -1,0 +1,36 @@
+"""Loads the C++ library and turns its status codes into exceptions."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+from autotune.errors import AutotuneError, BadInput
+
+_BAD_INPUT = 2
+
+
+def directory() -> Path:
+    """The folder with the library, its header and the adapter's source."""
+    return Path(os.environ.get("AUTOTUNE_LIB_DIR") or Path(__file__).parent.parent / "lib")
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """The library, with its symbols open to the adapter. Loading it touches no GPU."""
+    path = directory() / "libautotune.so"
+    try:
+        library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise AutotuneError(f"cannot load {path}: {error}. Install the package again.") from error
+    library.at_last_error.restype = ctypes.c_char_p
+    return library
+
+
+def check(status: int) -> None:
+    """Raises the calling thread's last error unless `status` is AT_OK."""
+    if status:
+        message = load().at_last_error().decode(errors="replace")
+        raise (BadInput if status == _BAD_INPUT else AutotuneError)(message)

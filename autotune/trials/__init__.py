@@ -1,0 +1,1 @@
+"""Runs the user's command under the probe, on Ray workers."""

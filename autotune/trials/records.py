@@ -1,0 +1,70 @@
+"""What a trial is asked to do, and what comes back. Both travel through Ray and are stored."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+Mode = Literal["timed", "record", "inspect"]
+Status = Literal["ok", "oom", "unsupported", "overridden", "crashed", "timeout", "lost"]
+
+
+class TrialSpec(BaseModel):
+    """One run of the user's command. It holds no part of the caller's environment."""
+
+    name: str
+    command: str | list[str]  # A string goes to the shell. `{trial_dir}` is filled in.
+    cwd: str
+    job_env: dict[str, str] = {}
+    config: str  # What every rank must read back.
+    allocator_env: dict[str, str] = {}  # Replaces every inherited allocator variable.
+    exported_script: str | None = None  # The text of best.sh, sourced in place of allocator_env.
+    mode: Mode = "timed"  # `record` and `inspect` are untimed.
+    steps: int
+    gpus: int = 1
+    memory_limit_bytes: int | None = None
+    seed: int | None = None
+    timeout_seconds: float
+
+
+class Inspection(BaseModel):
+    """What the untimed probes saw in one rank."""
+
+    live_bytes_per_step: list[int] = []  # At each step's end, after Python's collector ran.
+    collected_bytes_per_step: list[int] = []  # What each of those collections freed.
+    collect_seconds: float = 0.0  # The median cost of one collection.
+    pageable_upload_bytes_per_step: int = 0
+    pageable_download_bytes_per_step: int = 0
+    pinning_saves_seconds_per_step: float = 0.0  # From bandwidths measured on that machine.
+
+
+class RankResult(BaseModel):
+    rank: int = 0
+    served_by: str = ""  # The configuration, as read back from the allocator.
+    torch_version: str = ""
+    device_name: str = ""
+    device_uuid: str = ""
+    card_bytes: int = 0
+    peak_requested_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    peak_card_used_bytes: int = 0  # The whole card, sampled at step ends.
+    retries: int = 0
+    step_seconds: list[float] = []
+    reserved_bytes_per_step: list[int] = []  # The peak so far, at each step's end.
+    # Time in the bundled allocator's slow path and its driver calls, growth left out.
+    allocator_seconds_per_step: list[float] | None = None
+    losses: list[float] = []  # One per step, as seen at `backward`.
+    request_hash: str = ""  # Equal between runs that asked for the same sizes.
+    inspection: Inspection | None = None
+
+
+class TrialResult(BaseModel):
+    name: str
+    config: str
+    status: Status
+    reason: str = ""  # One sentence, for every status but `ok`.
+    ranks: list[RankResult] = []
+    node: str = ""
+    wall_seconds: float = 0.0
+    log_tail: str = ""
