@@ -1,0 +1,86 @@
+"""The command line. Each command is the function of the same name in its own module.
+
+Those modules import their heavy parts inside the function, so that `--help` stays quick.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import signal
+import sys
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from autotune import __version__
+from autotune.errors import AutotuneError, JobBroken
+
+COMMANDS = ("search", "init", "diagnose", "replay", "run", "verify", "export", "ui", "doctor")
+
+# Everything after the first plain word belongs to the user's command.
+_TAKES_A_COMMAND = {"init": {"allow_interspersed_args": False}}
+
+
+class Interrupted(BaseException):
+    """A signal arrived. Like KeyboardInterrupt, it passes `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _interrupt(number: int, _frame: FrameType | None) -> None:
+    raise Interrupted(number)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"autotune {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Find the CUDA allocator configuration with the lowest peak memory for a PyTorch job."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in COMMANDS:
+        if importlib.util.find_spec(f"{__name__}.{name}") is None:
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
+        app.command(name, context_settings=_TAKES_A_COMMAND.get(name))(getattr(module, name))
+    return app
+
+
+def main() -> None:
+    """Run a command. This is the one place where errors and signals become exit codes."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        build_app()(prog_name="autotune")
+    except Interrupted as interruption:
+        _leave("Interrupted. The same command goes on from here.", 128 + interruption.number)
+    except AutotuneError as error:
+        _leave(f"Error: {error}", error.exit_code)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        _leave(f"Error: {place}{error.strerror or error}", JobBroken.exit_code)
+
+
+def _leave(message: str, code: int) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(code)

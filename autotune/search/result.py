@@ -1,0 +1,151 @@
+"""The content of result.json. The terminal, the report and MLflow only read it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+FORMAT = 1
+
+Evidence = Literal["measured", "predicted"]
+
+Outcome = Literal[
+    "baseline",
+    "accepted",
+    "larger",  # Not enough of a saving to go on with.
+    "slow",  # Fits, but slow.
+    "undecided",  # The timing noise left it open.
+    "wrong_loss",
+    "oom",
+    "unsupported",
+    "failed",
+]
+
+VerdictKind = Literal["bundled", "torch", "one_liner", "keep", "cannot_tell", "nothing_fits"]
+
+
+class Verdict(BaseModel):
+    kind: VerdictKind
+    headline: str
+    details: list[str] = []
+
+
+class Ratio(BaseModel):
+    """Step time over that of the fastest baseline, with a 90% interval. Above 1 is slower."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+class Candidate(BaseModel):
+    """A baseline or a finalist. Memory is that of the worst rank, and None where unknown."""
+
+    config: str
+    evidence: Evidence
+    outcome: Outcome
+    reason: str = ""
+    peak_requested_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    efficiency: float | None = None
+    # From replay, whatever `evidence` says. None for backends that cannot be replayed.
+    predicted_reserved_bytes: int | None = None
+    predicted_slowdown: float | None = None
+    # From timed runs.
+    runs: int = 0
+    step_seconds: float | None = None
+    time_ratio: Ratio | None = None
+    allocator_share: float | None = None  # Of step time, in the second half of the steps.
+    peak_card_used_bytes: int | None = None
+    runs_to_settle: int | None = None  # More runs of the job that would settle `undecided`.
+
+
+class Baselines(BaseModel):
+    default: Candidate
+    expandable: Candidate
+    current: Candidate | None = None  # The user's own setting, where it is neither of those.
+
+
+class Screened(BaseModel):
+    """One replayed configuration, at its worst rank. Every figure is predicted."""
+
+    config: str
+    peak_requested_bytes: int
+    peak_reserved_bytes: int
+    predicted_slowdown: float | None
+    oom: bool = False
+    pages_mapped: int = 0
+    stream_waits: int = 0
+
+
+class Trial(BaseModel):
+    """One run of the job."""
+
+    name: str
+    purpose: Literal["record", "rehearse", "confirm", "inspect", "final"]
+    config: str
+    status: str  # A trials.records.Status.
+    reason: str = ""
+    steps: int = 0
+    peak_requested_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_card_used_bytes: int | None = None
+    step_seconds: float | None = None  # The mean after warm-up; None for untimed runs.
+    wall_seconds: float = 0.0
+    node: str = ""
+    log: str = ""  # Relative to the run folder.
+
+
+class KnobEffect(BaseModel):
+    """How much one knob moved peak reserved memory in screening."""
+
+    backend: str
+    knob: str
+    importance: float  # The share of the variance within that backend which the knob explains.
+    best_bytes_by_value: dict[str, int]  # The smallest peak reached with each value.
+
+
+class Apply(BaseModel):
+    variables: dict[str, str]  # The content of best.env.
+    fallback: str | None = None  # What a machine without the hook gets, when `best` is bundled.
+    commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
+
+
+class Tracking(BaseModel):
+    tracking_uri: str = ""  # Without its password.
+    run_id: str | None = None  # None until the server has been reached.
+    experiment_id: str | None = None
+
+
+class SearchResult(BaseModel):
+    format: int = FORMAT
+    evidence: Evidence
+    verdict: Verdict
+    best: Candidate | None  # None only when nothing fits.
+    baselines: Baselines
+    finalists: list[Candidate] = []
+    warnings: list[str] = []
+    apply: Apply | None = None
+
+    name: str = ""
+    job_file: str = ""
+    run_folder: str = ""
+    command: str | None = None
+    device_name: str | None = None
+    torch_version: str | None = None
+    gpus: int = 0
+    max_slowdown: float = 0.01
+    min_gain: float = 0.005
+    memory_limit_bytes: int | None = None
+    smallest_limit_bytes: int | None = None  # When nothing fits: the limit that would do.
+    steps_seen: int = 0
+    resumed_trials: int = 0
+    mlflow: Tracking = Tracking()
+
+    traces: list[str] = []  # One per rank, the worst first. Relative to the run folder.
+    diagnosis: dict[str, Any] = {}
+    trials: list[Trial] = []
+    knobs: list[KnobEffect] = []
+    configs_screened: int = 0
+    screened: list[Screened] = []
