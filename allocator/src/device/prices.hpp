@@ -1,0 +1,31 @@
+// What driver calls cost the host. Replay has no clock, so it ranks speed by these.
+#pragma once
+
+#include <string_view>
+
+#include "device/calls.hpp"
+
+namespace autotune {
+
+// Microseconds per call, as measured on an H200 with driver 580. The cost of a page hardly depends
+// on its size. `autotune doctor` measures the same figures on the user's machine.
+struct Prices {
+  double create_page = 16;
+  double release_page = 30;
+  double map_page = 36;  // With its share of the set-access call.
+  double unmap_page = 25;
+  double address_range = 5;  // Reserving or freeing one.
+  double allocate_plain = 200;
+  double free_plain = 300;
+  double event = 2;  // Recording, querying or waiting on one.
+
+  // Throws BadInput for an unknown name.
+  void set(std::string_view name, double microseconds);
+};
+
+// The price of the calls between two readings, less those that only added to reserved memory:
+// a job pays for growth once, and for the rest as long as it runs.
+double recurring_microseconds(const CallTotals& before, const CallTotals& after,
+                              const Prices& prices);
+
+}  // namespace autotune
