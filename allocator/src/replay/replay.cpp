@@ -1,0 +1,146 @@
+#include "replay/replay.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "allocator.hpp"
+#include "device/prices.hpp"
+#include "device/simulated.hpp"
+#include "models/native.hpp"
+
+namespace autotune {
+namespace {
+
+// Gives the bundled allocator the face of the model.
+class Bundled {
+ public:
+  Bundled(Device& device, const Config& config) : allocator_(device, config) {}
+
+  std::vector<Address> start_from(const Trace&) { return {}; }
+  Address allocate(Bytes bytes, Stream stream) { return allocator_.allocate(bytes, stream); }
+  void free(Address address) { allocator_.free(address); }
+  void empty_cache() { allocator_.empty_cache(); }
+  Bytes allocated_bytes() { return allocator_.statistics().allocated_bytes.current; }
+  Bytes peak_reserved_bytes() { return allocator_.statistics().reserved_bytes.peak; }
+  std::uint64_t retries() { return allocator_.statistics().retries; }
+
+ private:
+  Allocator allocator_;
+};
+
+// Thins the rows out to a few points, keeping the peaks.
+class Timeline {
+ public:
+  Timeline(const at_replay_request& request, std::size_t rows)
+      : points_(request.timeline),
+        rows_per_point_(request.timeline_points ? (rows - 1) / request.timeline_points + 1 : 0) {}
+
+  void note(std::size_t row, Bytes requested_bytes, Bytes reserved_bytes) {
+    if (rows_per_point_ == 0) return;
+    if (row % rows_per_point_ == 0) points_[count_++] = {};
+    at_timeline_point& point = points_[count_ - 1];
+    point = {row + 1, std::max(point.requested_bytes, requested_bytes),
+             std::max(point.reserved_bytes, reserved_bytes)};
+  }
+  std::size_t count() const { return count_; }
+
+ private:
+  at_timeline_point* points_;
+  std::size_t rows_per_point_;
+  std::size_t count_ = 0;
+};
+
+// Prices the driver calls of the second half of the steps, by when caches are warm.
+class SecondHalf {
+ public:
+  explicit SecondHalf(const Trace& trace) : steps_(trace.step_microseconds) {}
+
+  void end_step(const CallTotals& totals) {
+    if (++ended_ == steps_.size() / 2) before_ = totals;
+    if (ended_ == steps_.size()) after_ = totals;
+  }
+
+  void report(const Prices& prices, at_replay_result& result) const {
+    const auto first = steps_.begin() + steps_.size() / 2;
+    if (ended_ != steps_.size() || std::count(first, steps_.end(), 0.0) != 0) return;
+    result.timed_microseconds = std::accumulate(first, steps_.end(), 0.0);
+    result.recurring_microseconds = recurring_microseconds(before_, after_, prices);
+  }
+
+ private:
+  const std::vector<double>& steps_;
+  std::size_t ended_ = 0;
+  CallTotals before_, after_;
+};
+
+Prices prices_of(const at_replay_request& request) {
+  Prices prices;
+  for (std::size_t i = 0; i < request.price_count; ++i) {
+    prices.set(request.prices[i].name, request.prices[i].microseconds);
+  }
+  return prices;
+}
+
+template <typename Subject>
+at_replay_result run(const Trace& trace, const at_replay_request& request,
+                     const SimulatedDevice& device, Subject& subject) {
+  const Prices prices = prices_of(request);
+  at_replay_result result{};
+  Timeline timeline(request, trace.ops.size());
+  SecondHalf second_half(trace);
+  Bytes requested_bytes = 0;
+  auto handles = subject.start_from(trace);
+  handles.resize(trace.block_bytes.size());
+  try {
+    for (std::size_t row = 0; row < trace.ops.size(); ++row) {
+      const std::uint32_t block = trace.blocks[row];
+      const Bytes bytes = trace.block_bytes[block];
+      switch (trace.ops[row]) {
+        case Op::kInherit:
+        case Op::kAllocate:
+          if (bytes != 0 && !handles[block]) {
+            handles[block] = subject.allocate(bytes, trace.block_streams[block]);
+          }
+          requested_bytes += bytes;
+          break;
+        case Op::kFree:
+          if (handles[block]) subject.free(handles[block]);
+          requested_bytes -= bytes;
+          break;
+        case Op::kEmptyCache:
+          subject.empty_cache();
+          break;
+        case Op::kStep:
+          second_half.end_step(device.totals());
+          break;
+        case Op::kDefer:  // The block is held until its `f` row, as it was when recorded.
+          break;
+      }
+      if (row == trace.peak_row) result.rounded_at_peak_bytes = subject.allocated_bytes();
+      timeline.note(row, requested_bytes, device.used_bytes());
+    }
+    second_half.report(prices, result);
+  } catch (const OutOfMemory&) {
+    result.oom = true;
+  }
+  result.peak_reserved_bytes = subject.peak_reserved_bytes();
+  result.retries = subject.retries();
+  result.pages_mapped = device.totals()[Call::kMap].calls;
+  result.stream_waits = device.totals()[Call::kWaitEvent].calls;
+  result.timeline_points = timeline.count();
+  return result;
+}
+
+}  // namespace
+
+at_replay_result replay(const Trace& trace, const at_replay_request& request) {
+  SimulatedDevice device(request.capacity_bytes);
+  if (request.bundled_config) {
+    Bundled bundled(device, parse_config(request.bundled_config));
+    return run(trace, request, device, bundled);
+  }
+  native::Model model(device, request.native);
+  return run(trace, request, device, model);
+}
+
+}  // namespace autotune

@@ -1,0 +1,23 @@
+"""Allocator configurations, in torch's `key:value,key:value` syntax."""
+
+from autotune.configs.bundled import knobs
+from autotune.configs.config import (
+    BACKENDS,
+    DEFAULT,
+    EXPANDABLE,
+    Config,
+    environment,
+    option_names,
+    parse,
+)
+
+__all__ = [
+    "BACKENDS",
+    "DEFAULT",
+    "EXPANDABLE",
+    "Config",
+    "environment",
+    "knobs",
+    "option_names",
+    "parse",
+]

@@ -1,0 +1,77 @@
+"""When each block of a trace lived, as arrays."""
+
+import numpy as np
+
+from autotune.diagnosis.records import Temporaries, Tensors
+from autotune.traces import Trace
+
+_LISTED_AT_PEAK = 10
+_LISTED_PER_STEP = 3
+_LISTED_STEPS = 200
+
+
+class Lifetimes:
+    """A block is *live* until the program frees it, and then *pending* until it can be reused."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        ops, blocks = np.asarray(trace.column("ops")), np.asarray(trace.column("blocks"))
+        self.size_bytes = np.asarray(trace.column("block_bytes"))
+        self._source = np.asarray(trace.column("block_sources"))
+        self.inherited = int(np.count_nonzero(ops == ord("l")))
+        self.step_end_rows = np.flatnonzero(ops == ord("s"))
+
+        # A block that is never freed ends past the last row.
+        self._born_row = np.flatnonzero((ops == ord("a")) | (ops == ord("l")))
+        self._reusable_row = np.full(len(self.size_bytes), trace.rows)
+        frees, defers = np.flatnonzero(ops == ord("f")), np.flatnonzero(ops == ord("d"))
+        self._reusable_row[blocks[frees]] = frees
+        self._freed_row = self._reusable_row.copy()
+        self._freed_row[blocks[defers]] = defers
+        # Steps count from 0. What follows the last step's end has the number of steps.
+        self.born_step = np.searchsorted(self.step_end_rows, self._born_row)
+        self.freed_step = np.searchsorted(self.step_end_rows, self._freed_row)
+
+        changes = np.zeros(trace.rows + 1, np.int64)
+        changes[self._born_row] = self.size_bytes
+        changes[self._freed_row] = -self.size_bytes
+        self.live_bytes = np.cumsum(changes[:-1])  # After each row.
+        self.peak_live_bytes = int(self.live_bytes.max())
+        self.pending_at_peak_bytes = trace.peak_requested_bytes - int(
+            self.live_bytes[trace.peak_row]
+        )
+
+    def at_peak(self) -> list[Tensors]:
+        row = self._trace.peak_row
+        return self.grouped((self._born_row <= row) & (row < self._reusable_row))
+
+    def pending_at_peak(self) -> list[Tensors]:
+        row = self._trace.peak_row
+        return self.grouped((self._freed_row <= row) & (row < self._reusable_row))
+
+    def grouped(self, chosen: np.ndarray) -> list[Tensors]:
+        """The chosen blocks by source line, or by size where there is none; the largest first."""
+        sources, sizes = self._source[chosen].astype(np.int64), self.size_bytes[chosen]
+        keys, group, counts = np.unique(
+            np.where(sources > 0, -sources, sizes), return_inverse=True, return_counts=True
+        )
+        totals = np.bincount(group, weights=sizes)
+        return [
+            Tensors(self._trace.sources[max(-keys[i], 0)], int(counts[i]), int(totals[i]))
+            for i in np.argsort(-totals, kind="stable")[:_LISTED_AT_PEAK]
+        ]
+
+    def temporaries(self) -> list[Temporaries]:
+        """For the last steps. A trace without steps counts as one."""
+        passing = (self.born_step == self.freed_step) & (self._freed_row < self._trace.rows)
+        passing[: self.inherited] = False
+        listed = []
+        for step in range(max(self._trace.steps, 1))[-_LISTED_STEPS:]:
+            first, last = np.searchsorted(self.born_step, [step, step + 1])
+            blocks = first + np.flatnonzero(passing[first:last])
+            largest = blocks[np.argsort(-self.size_bytes[blocks], kind="stable")[:_LISTED_PER_STEP]]
+            listed.append(Temporaries(step + 1, [self._single(block) for block in largest]))
+        return listed
+
+    def _single(self, block: int) -> Tensors:
+        return Tensors(self._trace.sources[self._source[block]], 1, int(self.size_bytes[block]))

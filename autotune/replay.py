@@ -1,0 +1,188 @@
+"""Predicts what a configuration would reserve for a trace, without a GPU."""
+
+import ctypes
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from autotune.configs import DEFAULT, EXPANDABLE, Config, torch_options
+from autotune.configs.torch_options import MIB
+from autotune.errors import BadInput
+from autotune.runtime import library
+from autotune.traces import Trace
+
+USUAL_CONFIGS = (DEFAULT, EXPANDABLE, "backend:vmm")
+
+_UNLIMITED = 2**64 - 1
+_GRANULARITY_BYTES = 2 * MIB
+
+
+class TimelinePoint(NamedTuple):
+    """The highest figures since the point before."""
+
+    row: int
+    requested_bytes: int
+    reserved_bytes: int
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    config: str
+    peak_requested_bytes: int  # Of the whole trace, even where the replay ran out of memory.
+    peak_reserved_bytes: int
+    oom: bool
+    pages_mapped: int
+    predicted_slowdown: float | None  # None without step times, or after running out of memory.
+    stream_waits: int
+    events: int
+    replay_seconds: float
+    retries: int = 0  # Times that the cache was flushed to make room.
+    rounding_bytes: int = 0  # Added to the requests that were live at their peak.
+    timeline: list[TimelinePoint] = field(default_factory=list, repr=False)
+
+    @property
+    def efficiency(self) -> float:
+        return self.peak_requested_bytes / max(self.peak_reserved_bytes, 1)
+
+    def to_json(self) -> dict[str, Any]:
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "timeline"}
+        return values | {"evidence": "predicted"}
+
+
+def _whole_numbers(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_uint64) for name in names.split()]
+
+
+# These mirror allocator/include/autotune_replay.h.
+class _NativeOptions(ctypes.Structure):
+    _fields_ = (
+        *_whole_numbers("large_segment_bytes max_split_bytes max_non_split_rounding_bytes"),
+        ("divisions", ctypes.c_uint64 * torch_options.DIVISION_INTERVALS),
+        *_whole_numbers("expandable torch_release limit_bytes"),
+        ("garbage_collection_threshold", ctypes.c_double),
+    )
+
+
+class _Price(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("microseconds", ctypes.c_double))
+
+
+class _Point(ctypes.Structure):
+    _fields_ = _whole_numbers("row requested_bytes reserved_bytes")
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("bundled_config", ctypes.c_char_p),
+        ("native", _NativeOptions),
+        ("capacity_bytes", ctypes.c_uint64),
+        ("prices", ctypes.POINTER(_Price)),
+        ("price_count", ctypes.c_uint64),
+        ("timeline", ctypes.POINTER(_Point)),
+        ("timeline_points", ctypes.c_uint64),
+    )
+
+
+class _Result(ctypes.Structure):
+    _fields_ = (
+        *_whole_numbers("peak_reserved_bytes rounded_at_peak_bytes oom retries"),
+        *_whole_numbers("pages_mapped stream_waits timeline_points"),
+        ("recurring_microseconds", ctypes.c_double),
+        ("timed_microseconds", ctypes.c_double),
+    )
+
+
+def check_replayable(config: Config) -> None:
+    if not config.replayable:
+        raise BadInput(
+            f"`{config}` cannot be replayed: the driver places its memory, by rules that depend "
+            "on the running kernels. `autotune search` measures it on a GPU"
+        )
+
+
+def replay(
+    trace: Trace,
+    config: Config,
+    capacity_bytes: int | None = None,
+    prices: Mapping[str, float] | None = None,
+    timeline_points: int = 0,
+) -> ReplayResult:
+    """Replays on a card of `capacity_bytes`, or an unlimited one. Releases the GIL.
+
+    `prices` replaces built-in prices of driver calls, in microseconds.
+    """
+    check_replayable(config)
+    price_list = [_Price(name.encode(), price) for name, price in (prices or {}).items()]
+    request = _Request(
+        capacity_bytes=_UNLIMITED if capacity_bytes is None else capacity_bytes,
+        prices=(_Price * len(price_list))(*price_list),
+        price_count=len(price_list),
+        timeline=(_Point * timeline_points)(),
+        timeline_points=timeline_points,
+    )
+    if config.bundled:
+        request.bundled_config = config.text.encode()
+    else:
+        request.native = _native_options(config, trace, capacity_bytes or trace.card_bytes)
+
+    result, native, started = _Result(), library.load(), time.perf_counter()
+    library.check(native.at_replay(trace.handle, ctypes.byref(request), ctypes.byref(result)))
+    timed = result.timed_microseconds
+    return ReplayResult(
+        config=config.text,
+        peak_requested_bytes=trace.peak_requested_bytes,
+        peak_reserved_bytes=result.peak_reserved_bytes,
+        oom=bool(result.oom),
+        pages_mapped=result.pages_mapped,
+        predicted_slowdown=result.recurring_microseconds / timed if timed else None,
+        stream_waits=result.stream_waits,
+        events=trace.events,
+        replay_seconds=time.perf_counter() - started,
+        retries=result.retries,
+        rounding_bytes=max(0, result.rounded_at_peak_bytes - trace.peak_requested_bytes),
+        timeline=[
+            TimelinePoint(point.row, point.requested_bytes, point.reserved_bytes)
+            for point in request.timeline[: result.timeline_points]
+        ],
+    )
+
+
+def smallest_capacity(trace: Trace, config: Config) -> int:
+    """A card on which `config` finishes the trace, while on one 2 MiB smaller it does not.
+
+    Found by bisection. Allocators are not monotonic, so a still smaller card may happen to work.
+    """
+
+    def fits(units: int) -> bool:
+        return not replay(trace, config, units * _GRANULARITY_BYTES).oom
+
+    too_small = (trace.peak_requested_bytes - 1) // _GRANULARITY_BYTES
+    enough = -(-replay(trace, config).peak_reserved_bytes // _GRANULARITY_BYTES)
+    while not fits(enough):  # The configuration keeps a share of the card free.
+        if enough > 1 << 30:
+            raise BadInput(f"`{config}` leaves no room on any card")
+        too_small, enough = enough, enough + enough // 4 + 1
+    while enough - too_small > 1:
+        middle = (enough + too_small) // 2
+        too_small, enough = (too_small, middle) if fits(middle) else (middle, enough)
+    return enough * _GRANULARITY_BYTES
+
+
+def _native_options(config: Config, trace: Trace, card_bytes: int | None) -> _NativeOptions:
+    options = config.options
+    segment_mb = int(options.get("large_segment_size_mb", torch_options.LARGE_SEGMENT_MB))
+    fraction = float(options.get("per_process_memory_fraction", 1))
+    divisions = torch_options.divisions_by_interval(options.get("roundup_power2_divisions", "0"))
+    major, minor = torch_options.release(trace.torch_version)
+    return _NativeOptions(
+        large_segment_bytes=segment_mb * MIB,
+        max_split_bytes=int(options.get("max_split_size_mb", 0)) * MIB or _UNLIMITED,
+        max_non_split_rounding_bytes=int(options.get("max_non_split_rounding_mb", segment_mb))
+        * MIB,
+        divisions=tuple(divisions),
+        expandable="expandable_segments" in options,
+        torch_release=major * 100 + minor,
+        limit_bytes=int(fraction * card_bytes) if card_bytes and fraction < 1 else _UNLIMITED,
+        garbage_collection_threshold=float(options.get("garbage_collection_threshold", 0)),
+    )

@@ -1,0 +1,159 @@
+"""One device of a snapshot: the state in which its history began, and the rows that follow."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from autotune.errors import BadInput
+from autotune.traces.pickles import records, text, whole
+from autotune.traces.segments import Segment, Segments
+
+Record = dict[Any, Any]
+Row = tuple[object, ...]  # op, id, bytes, stream, step_us, note
+
+_FREES = ("free_completed", "free")
+_LARGEST_SEGMENT_EXCESS_BYTES = 20 << 20  # A request can need a segment this much larger.
+
+
+class _Block(NamedTuple):
+    size_bytes: int
+    stream: int
+    frames: Any
+    pending: bool
+
+
+class Failure(NamedTuple):
+    """The last request that ran out of memory."""
+
+    request_bytes: int
+    live_bytes: int
+    available_bytes: int  # What the allocator held, and what it could still have had.
+
+
+class History:
+    """Blocks go by their addresses. Making one walks back from the final state to the first."""
+
+    def __init__(self, segments: list[Record], events: list[Record]) -> None:
+        self._events = events
+        self._sources: dict[int, str] = {}
+        self._segments = Segments(_segment(record) for record in segments)
+        self._live = {address: block for record in segments for address, block in _blocks(record)}
+        self._live_bytes = sum(block.size_bytes for block in self._live.values())
+        self.expandable = any(segment.expandable for segment in self._segments.joined())
+        self.peak_live_bytes = self._live_bytes
+        self.peak_reserved_bytes = self._segments.total_bytes
+        self.failure: Failure | None = None
+        for number in reversed(range(len(events))):
+            try:
+                self._undo(events[number])
+            except BadInput as error:
+                raise BadInput(f"event {number}: {error}") from None
+            self.peak_live_bytes = max(self.peak_live_bytes, self._live_bytes)
+            self.peak_reserved_bytes = max(self.peak_reserved_bytes, self._segments.total_bytes)
+
+    def rows(self, step_ends_us: list[int]) -> Iterator[Row]:
+        """The trace's rows. `step_ends_us` is in order, on the clock of the events."""
+        for start, end, stream, small, expandable in self._segments.joined():
+            kind = ("small" if small else "large") + (" expandable" if expandable else "")
+            yield "g", start, end - start, stream, "", kind
+        inherited = sorted(self._live)
+        for address in inherited:
+            block = self._live[address]
+            yield "l", address, block.size_bytes, block.stream, "", self._source(block.frames)
+        yield from (("d", address) for address in inherited if self._live[address].pending)
+
+        times_us = [whole(event, "time_us", 0) for event in self._events]
+        began_us = times_us[0] if times_us else 0
+        ends_us = [end_us for end_us in reversed(step_ends_us) if 0 < began_us < end_us]
+        last_us = 0  # The first step may have begun before the history, so it goes untimed.
+        for number, time_us in enumerate([*times_us, 1 << 64]):
+            while ends_us and ends_us[-1] < time_us:
+                yield "s", "", "", "", ends_us[-1] - last_us if last_us else ""
+                last_us = ends_us.pop()
+            if number < len(times_us):
+                yield from self._event_rows(number)
+
+    def _event_rows(self, number: int) -> Iterator[Row]:
+        event = self._events[number]
+        action = text(event, "action")
+        if action == "alloc":
+            source = self._source(event.get("frames"))
+            yield "a", event["addr"], event["size"], whole(event, "stream", 0), "", source
+        elif action in _FREES:
+            yield "f", event["addr"]
+        elif action == "free_requested":
+            # Unless another stream uses the block, its free completes at once.
+            following = self._events[min(number + 1, len(self._events) - 1)]
+            if text(following, "action") not in _FREES or following["addr"] != event["addr"]:
+                yield "d", event["addr"]
+
+    def _undo(self, event: Record) -> None:
+        action = text(event, "action")
+        if action == "oom" and self.failure is None:
+            self.failure = self._failure(event)
+        elif action == "alloc":
+            whole(event, "size")
+            self._replace(whole(event, "addr"), None)
+        elif action in _FREES or action == "free_requested":
+            # The stack of a free says nothing of where the block was allocated.
+            block = _Block(whole(event, "size"), whole(event, "stream", 0), None, False)
+            self._replace(whole(event, "addr"), block._replace(pending=action == "free_completed"))
+        elif action.startswith("segment_"):
+            start = whole(event, "addr")
+            end = start + whole(event, "size")
+            if action in ("segment_alloc", "segment_map"):
+                self._segments.remove(start, end)
+            else:
+                self._segments.add(start, end, whole(event, "stream", 0), action == "segment_unmap")
+
+    def _replace(self, address: int, block: _Block | None) -> None:
+        if old := self._live.pop(address, None):
+            self._live_bytes -= old.size_bytes
+        if block:
+            self._live[address] = block
+            self._live_bytes += block.size_bytes
+
+    def _failure(self, event: Record) -> Failure:
+        request_bytes, free_bytes = whole(event, "size"), whole(event, "device_free", 0)
+        if free_bytes >= request_bytes + _LARGEST_SEGMENT_EXCESS_BYTES:
+            free_bytes = 0  # A memory fraction refused it, so the card's free memory was no use.
+        return Failure(request_bytes, self._live_bytes, self._segments.total_bytes + free_bytes)
+
+    def _source(self, frames: Any) -> str:
+        if id(frames) not in self._sources:  # Events share their stacks.
+            self._sources[id(frames)] = _source_line(records(frames, "frames"))
+        return self._sources[id(frames)]
+
+
+def _segment(record: Record) -> Segment:
+    start = whole(record, "address")
+    end = start + whole(record, "total_size")
+    small = text(record, "segment_type") == "small"
+    return Segment(start, end, whole(record, "stream", 0), small, bool(record.get("is_expandable")))
+
+
+def _blocks(segment: Record) -> Iterator[tuple[int, _Block]]:
+    address, stream = whole(segment, "address"), whole(segment, "stream", 0)
+    for block in records(segment.get("blocks"), "blocks"):
+        address, size_bytes = whole(block, "address", address), whole(block, "size")
+        state = text(block, "state")
+        if state.startswith("active"):
+            requested_bytes = whole(block, "requested_size", size_bytes)
+            pending = state != "active_allocated"
+            yield address, _Block(requested_bytes, stream, block.get("frames"), pending)
+        address += size_bytes
+
+
+def _source_line(frames: list[Record]) -> str:
+    """The innermost Python line outside torch, or failing that the best that the stack has."""
+    fallback = ""
+    for frame in frames:
+        file, name = text(frame, "filename"), text(frame, "name")
+        if file.endswith(".py") or file.startswith(("<ipython", "<stdin>", "<string>")):
+            line = f"{'/'.join(file.split('/')[-2:])}:{whole(frame, 'line', 0)} {name}"
+            if "/torch/" not in file:
+                return line
+            fallback = fallback or line
+        elif not fallback and (node := re.search(r"generated::(\w{1,80}Backward\w{0,9})", name)):
+            return f"backward pass: {node[1]}"
+    return fallback

@@ -1,0 +1,112 @@
+"""Turns the pickles of `torch.cuda.memory._dump_snapshot` into traces."""
+
+import csv
+import io
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput
+from autotune.traces.history import History, Record, Row
+from autotune.traces.pickles import load_plain, records, text, whole
+from autotune.traces.trace import Trace
+
+HOW_TO_RECORD = (
+    "Call `torch.cuda.memory._record_memory_history()` at the start of the job, and "
+    '`torch.cuda.memory._dump_snapshot("snapshot.pickle")` after some steps.'
+)
+
+_HEADER = ("op", "id", "bytes", "stream", "step_us", "note")
+_ROWS_PER_CHUNK = 10_000
+
+
+def read(path: Path, content: bytes, device: int | None) -> Trace:
+    snapshot = load_plain(content)
+    if isinstance(snapshot, list):  # From `torch.cuda.memory_snapshot()`.
+        snapshot = {"segments": snapshot}
+    if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
+        raise BadInput("the pickle is no torch memory snapshot: it has no `segments`")
+    histories = _histories(snapshot, most_records=len(content))
+    if device is None:
+        device = max(histories, key=lambda number: _fullness(histories[number]))
+    if device not in histories:
+        raise BadInput(f"it has no device {device}, only {', '.join(map(str, histories))}")
+
+    history = histories[device]
+    name = f"cuda:{device}" + (f" (one of {len(histories)})" if len(histories) > 1 else "")
+    metadata = {"device": name} | _metadata(snapshot, history)
+    rows = itertools.chain(
+        [_HEADER],
+        (("m", "", "", "", "", f"{key}={value}") for key, value in metadata.items()),
+        history.rows(_step_ends_us(snapshot, device)),
+    )
+    try:
+        return Trace(path, _as_csv(rows))
+    except BadInput as error:  # The line would be one of a file that the user has never seen.
+        raise BadInput(re.sub(r"^line \d+: ", "", str(error))) from None
+
+
+def _histories(snapshot: Record, most_records: int) -> dict[int, History]:
+    """The devices that were used."""
+    segments = records(snapshot.get("segments"), "segments")
+    traces = snapshot.get("device_traces") or []
+    if not isinstance(traces, list):
+        raise BadInput("`device_traces` is not a list, as it is in a memory snapshot")
+    # A pickle can repeat one long list a million times at two bytes each.
+    lists = [*traces, *(segment.get("blocks") for segment in segments)]
+    if sum(len(items) for items in lists if isinstance(items, list)) > most_records:
+        raise BadInput("the pickle repeats its lists, as no memory snapshot does")
+
+    by_device = defaultdict(list)
+    for segment in segments:
+        by_device[whole(segment, "device", 0)].append(segment)
+    events = {device: records(t, "device_traces") for device, t in enumerate(traces) if t}
+    used = sorted(by_device.keys() | events.keys())
+    if not used:
+        raise BadInput(f"the snapshot is empty. {HOW_TO_RECORD}")
+    return {device: History(by_device[device], events.get(device, [])) for device in used}
+
+
+def _fullness(history: History) -> tuple[bool, int]:
+    return history.failure is not None, history.peak_live_bytes
+
+
+def _metadata(snapshot: Record, history: History) -> dict[str, Any]:
+    settings = snapshot.get("allocator_settings")
+    config = text(settings, "PYTORCH_CUDA_ALLOC_CONF") if isinstance(settings, dict) else ""
+    if history.expandable and "expandable_segments" not in config:
+        config += ",expandable_segments:True"
+    metadata: dict[str, Any] = {"config": config}
+    if history.peak_reserved_bytes >= history.peak_live_bytes:
+        metadata["peak_reserved_bytes"] = history.peak_reserved_bytes
+    if history.failure:
+        metadata["card_bytes"] = history.failure.available_bytes
+        metadata["failed_request_bytes"] = history.failure.request_bytes
+        metadata["live_at_failure_bytes"] = history.failure.live_bytes
+    return metadata
+
+
+def _step_ends_us(snapshot: Record, device: int) -> list[int]:
+    """Torch notes each optimizer step. Of several optimizers, the least often stepped counts."""
+    ends_us = defaultdict(list)
+    for note in reversed(records(snapshot.get("external_annotations"), "external_annotations")):
+        name = text(note, "name")
+        ends_step = name.startswith("Optimizer.step#") and text(note, "stage") == "END"
+        if ends_step and whole(note, "device", device) == device:
+            ends_us[name].append(whole(note, "time_us"))
+    return sorted(set(min(ends_us.values(), key=len, default=[])))
+
+
+def _as_csv(rows: Iterable[Row]) -> Iterator[bytes]:
+    remaining = iter(rows)
+    while batch := list(itertools.islice(remaining, _ROWS_PER_CHUNK)):
+        buffer = io.StringIO()
+        # Line breaks inside a note must not pass for the end of a row.
+        csv.writer(buffer, lineterminator="\n").writerows(
+            row if len(row) < len(_HEADER) else (*row[:-1], re.sub("[\0\r\n]", " ", str(row[-1])))
+            for row in batch
+        )
+        yield buffer.getvalue().encode(errors="replace")

@@ -1,0 +1,109 @@
+"""A parsed trace. Its rows stay in the C++ library, which replays them."""
+
+import ctypes
+import hashlib
+import re
+import weakref
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput
+from autotune.runtime import library
+
+ASSUMED_TORCH = "2.11"
+
+# Each column's element type, and the count that gives its length.
+_COLUMNS: dict[str, tuple[Any, str]] = {
+    "ops": (ctypes.c_uint8, "row_count"),
+    "blocks": (ctypes.c_uint32, "row_count"),
+    "block_bytes": (ctypes.c_int64, "block_count"),
+    "block_streams": (ctypes.c_uint32, "block_count"),
+    "block_sources": (ctypes.c_uint32, "block_count"),
+    "step_microseconds": (ctypes.c_double, "step_count"),
+}
+_COUNTS = "row_count block_count step_count events streams peak_requested_bytes peak_row"
+
+
+class _View(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in _COUNTS.split()),
+        *((name, ctypes.c_void_p) for name in _COLUMNS),
+        ("sources", ctypes.c_char_p),
+        ("metadata", ctypes.c_char_p),
+    )
+
+
+class Trace:
+    """Never changes once made, so threads may share it. `load` makes one from a file."""
+
+    def __init__(self, path: Path, csv_chunks: Iterable[bytes]) -> None:
+        native = library.load()
+        self.path = path
+        self.handle = ctypes.c_void_p()
+        library.check(native.at_trace_open(ctypes.byref(self.handle)))
+        # Not at exit, when another thread may still be replaying.
+        weakref.finalize(self, native.at_trace_close, self.handle).atexit = False  # type: ignore[misc]
+        for chunk in csv_chunks:
+            library.check(native.at_trace_feed(self.handle, chunk, ctypes.c_uint64(len(chunk))))
+        self._view = _View()
+        library.check(native.at_trace_finish(self.handle, ctypes.byref(self._view)))
+
+        self.events: int = self._view.events  # Allocations and frees.
+        self.rows: int = self._view.row_count
+        self.steps: int = self._view.step_count
+        self.streams: int = self._view.streams
+        self.peak_requested_bytes: int = self._view.peak_requested_bytes
+        self.peak_row: int = self._view.peak_row
+
+        entries = (line.partition("=") for line in _lines(self._view.metadata))
+        self.metadata = {key.strip(): value.strip() for key, _, value in entries}
+        self.torch_version = self._stated("torch", r"[0-9]{1,4}\.[0-9]{1,2}\b.*") or ASSUMED_TORCH
+        self.device_name = self.metadata.get("device", "")
+        self.card_bytes = self._stated_bytes("card_bytes")
+        # What the recorded run itself reserved, and the request that ended it, if one did.
+        self.recorded_reserved_bytes = self._stated_bytes("peak_reserved_bytes")
+        self.failed_request_bytes = self._stated_bytes("failed_request_bytes")
+        self.live_at_failure_bytes = self._stated_bytes("live_at_failure_bytes") or 0
+
+    def column(self, name: str) -> Any:
+        """One of the columns of allocator/src/traces/trace.hpp, as a buffer that is not copied."""
+        element, count = _COLUMNS[name]
+        array = (element * getattr(self._view, count)).from_address(getattr(self._view, name) or 1)
+        array.owner = self
+        return array
+
+    @cached_property
+    def step_seconds(self) -> list[float]:
+        """Each step's duration, or 0 where the file gives none."""
+        return [microseconds / 1e6 for microseconds in self.column("step_microseconds")]
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """The source lines that `block_sources` counts into. The first is empty."""
+        return _lines(self._view.sources)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for traces that replay alike, however their files were saved."""
+        stated = self.torch_version, self.card_bytes, self.recorded_reserved_bytes
+        digest = hashlib.sha256(repr(stated).encode())
+        for name in _COLUMNS:
+            if name != "block_sources":
+                digest.update(self.column(name))
+        return digest.hexdigest()
+
+    def _stated(self, key: str, pattern: str) -> str:
+        value = self.metadata.get(key, "")
+        if value and not re.fullmatch(pattern, value):
+            raise BadInput(f"the `m` row for `{key}` has the illegal value {value[:40]!a}")
+        return value
+
+    def _stated_bytes(self, key: str) -> int | None:
+        return int(self._stated(key, "[0-9]{1,18}") or 0) or None
+
+
+def _lines(text: bytes) -> list[str]:
+    """Control characters are dropped, since these lines reach the terminal."""
+    return re.sub(r"[\x00-\t\v-\x1f\x7f-\x9f]", "", text.decode(errors="replace")).split("\n")[:-1]
