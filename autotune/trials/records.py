@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 Mode = Literal["timed", "record", "inspect"]
 Status = Literal["ok", "oom", "unsupported", "overridden", "crashed", "timeout", "lost"]
@@ -40,6 +40,8 @@ class Inspection(BaseModel):
 
 
 class RankResult(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")  # A NaN loss must survive storage.
+
     rank: int = 0
     served_by: str = ""  # The configuration, as read back from the allocator.
     torch_version: str = ""
@@ -50,16 +52,20 @@ class RankResult(BaseModel):
     peak_reserved_bytes: int = 0
     peak_card_used_bytes: int = 0  # The whole card, sampled at step ends.
     retries: int = 0
+    ooms: int = 0  # Requests that failed, whether or not the job caught the error.
     step_seconds: list[float] = []
     reserved_bytes_per_step: list[int] = []  # The peak so far, at each step's end.
     # Time in the bundled allocator's slow path and its driver calls, growth left out.
     allocator_seconds_per_step: list[float] | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
-    request_hash: str = ""  # Equal between runs that asked for the same sizes.
+    request_hash: str = ""  # Equal between runs that asked for the same sizes. Empty if unknown.
+    trace_problem: str = ""  # Why a recording left no trace.
     inspection: Inspection | None = None
 
 
 class TrialResult(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
     name: str
     config: str
     status: Status

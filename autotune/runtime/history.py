@@ -1,0 +1,105 @@
+"""Turns the history that torch's allocator keeps into the rows of a trace. It needs no torch."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TextIO
+
+from autotune.errors import AutotuneError
+
+TRACE_FORMAT = 1
+Entry = Mapping[str, Any]
+Row = tuple[Any, ...]
+
+
+class Mark(NamedTuple):
+    """A step's end (`s`) or an `empty_cache` call (`e`), after so many allocations and frees."""
+
+    calls: int
+    op: str
+    step_us: int | str = ""
+
+
+class IncompleteHistory(AutotuneError):
+    pass
+
+
+def check_complete(history: Sequence[Entry], calls: int) -> None:
+    """`calls` is the allocator's own count of allocations and frees, read before the history."""
+    kept = sum(entry["action"] in ("alloc", "free_requested") for entry in history)
+    if kept < calls:
+        raise IncompleteHistory(
+            f"torch's history overflowed: it kept {kept} of {calls} allocations and frees. "
+            "Lower `steps`."
+        )
+
+
+def ends_in_failure(history: Sequence[Entry]) -> bool:
+    """Whether the last request failed. It shows even if the job hid the error and left."""
+    requests = (e["action"] for e in reversed(history) if e["action"] in ("alloc", "oom"))
+    return next(requests, None) == "oom"
+
+
+def until_last_failure(history: Sequence[Entry]) -> Sequence[Entry]:
+    """For a job that ran out of memory: ends with the request that failed, as if it had not."""
+    for index in reversed(range(len(history))):
+        if history[index]["action"] == "oom":
+            return [*history[:index], {**history[index], "action": "alloc", "addr": None}]
+    return history
+
+
+def rows(
+    history: Sequence[Entry], marks: Iterable[Mark], library_folders: tuple[str, ...] = ()
+) -> Iterator[Row]:
+    """Allocations are labelled with their innermost frame outside `library_folders`."""
+    pending = deque(sorted(marks, key=lambda mark: mark.calls))
+    live: dict[int | None, int] = {}
+    streams = {0: 0}
+    ids = itertools.count()
+    calls = 0
+    for index, entry in enumerate(history):
+        action = entry["action"]
+        if action in ("alloc", "free_requested"):
+            while pending and pending[0].calls <= calls:
+                yield _mark_row(pending.popleft())
+            calls += 1
+        if action == "alloc":
+            stream = streams.setdefault(entry["stream"], len(streams))
+            block = live[entry["addr"]] = next(ids)
+            yield ("a", block, entry["size"], stream, "", _source_line(entry, library_folders))
+        elif action == "free_requested" and not _completes_at_once(history, index):
+            if entry["addr"] in live:
+                yield ("d", live[entry["addr"]], "", "", "", "")
+        elif action == "free_completed" and entry["addr"] in live:
+            yield ("f", live.pop(entry["addr"]), "", "", "", "")
+    yield from (_mark_row(mark) for mark in pending if mark.calls <= calls)
+
+
+def write_trace(file: TextIO, facts: Mapping[str, Any], body: Iterable[Row]) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(("op", "id", "bytes", "stream", "step_us", "note"))
+    for key, value in {"format": TRACE_FORMAT, **facts}.items():
+        writer.writerow(("m", "", "", "", "", f"{key}={value}"))
+    writer.writerows(body)
+
+
+def _mark_row(mark: Mark) -> Row:
+    return (mark.op, "", "", "", mark.step_us, "")
+
+
+def _completes_at_once(history: Sequence[Entry], index: int) -> bool:
+    if index + 1 == len(history):
+        return False
+    following = history[index + 1]
+    return following["action"] == "free_completed" and following["addr"] == history[index]["addr"]
+
+
+def _source_line(entry: Entry, library_folders: tuple[str, ...]) -> str:
+    for frame in entry.get("frames", ()):
+        if not frame["filename"].startswith(library_folders):
+            file = "/".join(frame["filename"].split("/")[-2:])
+            return " ".join(f"{file}:{frame['line']} {frame['name']}".split())
+    return ""

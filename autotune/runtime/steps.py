@@ -1,0 +1,84 @@
+"""Decides where a job's steps end."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+class StepCounter:
+    """Groups optimizer updates into steps. A step lasts until some optimizer updates again.
+
+    So accumulation counts once, and so does a round of several optimizers.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._by_hand = False
+        self._round: set[int] = set()
+        self._previous_round: set[int] = set()
+
+    def update(self, optimizer_key: int) -> bool:
+        """Counts one update. False when the job marks its own steps, and updates are ignored."""
+        if self._by_hand:
+            return False
+        if not self._round or optimizer_key in self._round:
+            self._previous_round, self._round = self._round, set()
+            self.count += 1
+        self._round.add(optimizer_key)
+        return True
+
+    def mark(self) -> None:
+        """Counts a step that the job marked. The first such mark voids the count so far."""
+        self.count = self.count + 1 if self._by_hand else 1
+        self._by_hand = True
+
+    def reached(self, steps: int) -> bool:
+        """Whether `steps` steps are over, with no optimizer of the last one still to come."""
+        whole = self._by_hand or self._round >= self._previous_round
+        return self.count > steps or (self.count == steps and whole)
+
+
+def watch_optimizers(torch: Any, on_update: Callable[[int], None]) -> None:
+    """Calls back after each update by an outermost optimizer, or GradScaler's skip of one."""
+    module = sys.modules["torch.optim.optimizer"]
+    updates = 0
+
+    @torch._disable_dynamo
+    def after_step(optimizer: Any, *_: Any) -> None:
+        nonlocal updates
+        updates += 1
+        if _open_step_calls(module.__file__) <= 1:
+            on_update(_key(optimizer))
+
+    scaled_step = torch.amp.GradScaler.step
+
+    @functools.wraps(scaled_step)
+    def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        before = updates
+        result = scaled_step(scaler, optimizer, *args, **kwargs)
+        if updates == before and scaler.is_enabled():
+            after_step(optimizer)
+        return result
+
+    module.register_optimizer_step_post_hook(after_step)
+    torch.amp.GradScaler.step = step
+
+
+def _key(optimizer: Any) -> int:
+    """Its first parameter: some jobs rebuild an optimizer each step, or point one at each shard."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return id(next(parameters, optimizer))
+
+
+def _open_step_calls(optimizer_file: str | None) -> int:
+    """How many `Optimizer.step` calls are on the stack. Unlike a counter, it survives errors."""
+    count = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        count += frame.f_code.co_name == "wrapper" and frame.f_code.co_filename == optimizer_file
+        frame = frame.f_back
+    return count

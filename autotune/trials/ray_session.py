@@ -1,0 +1,132 @@
+"""Starts a private Ray on loopback, or connects to an existing one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from autotune.errors import BadInput, JobBroken
+from autotune.trials import machine
+from autotune.trials.secrets import redact
+
+# Ray reads some of these when it is imported.
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+LOOPBACK = {
+    **QUIET,
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, also binds Linux to loopback.
+    "RAY_worker_niceness": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # A job may fill the host's memory, as it would alone.
+}
+_OBJECT_STORE_BYTES = 200 << 20
+_LONGEST_TEMP_ROOT = 24  # Ray's socket paths must fit in 107 bytes.
+_CONNECT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def embedded(gpus: list[machine.Gpu], cpus: int) -> Iterator[None]:
+    variables = {**LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    if gpus and gpus != machine.visible_gpus():
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
+    with short_temp_folder() as folder, variables_set(variables):
+        forbid_api_server()
+        with _session(
+            "cannot start Ray",
+            address="local",
+            include_dashboard=False,
+            num_cpus=cpus,
+            num_gpus=len(gpus),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _temp_dir=folder,
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    problem = f"cannot connect to Ray at {redact(address)}"
+    on_loopback = address != "auto" and _reach(address, problem).startswith("127.")
+    with variables_set(LOOPBACK if on_loopback else QUIET), _session(problem, address=address):
+        yield
+
+
+def forbid_api_server() -> None:
+    """Even with the dashboard off, Ray starts a process that asks cloud metadata addresses."""
+    from ray._private.node import Node
+
+    if not hasattr(Node, "start_api_server"):
+        raise JobBroken("this version of Ray cannot be kept off the network. Install Ray 2.61.")
+    Node.start_api_server = lambda *_, **__: None
+
+
+@contextlib.contextmanager
+def short_temp_folder() -> Iterator[str]:
+    root = tempfile.gettempdir()
+    usable = len(os.fsencode(root)) <= _LONGEST_TEMP_ROOT and root.isascii() and " " not in root
+    folder = tempfile.mkdtemp(prefix="ray-", dir=root if usable else "/tmp")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def variables_set(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _reach(address: str, problem: str) -> str:
+    """The head's IP address. Ray itself would retry a wrong one for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise BadInput(f"{problem}: give HOST:PORT, ray://HOST:PORT or `auto`.")
+    try:
+        with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
+            return str(connection.getpeername()[0])
+    except OSError as error:
+        raise JobBroken(f"{problem}: {error}") from error
+
+
+@contextlib.contextmanager
+def _session(problem: str, **options: Any) -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():
+        raise JobBroken("this process already uses Ray. Call `ray.shutdown()` before a search.")
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        try:
+            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+        except Exception as error:
+            raise JobBroken(redact(f"{problem}: {error}")) from error
+        if on_terminate is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)  # Ray installs its own.
+        yield
+    finally:
+        ray.shutdown()
