@@ -51,6 +51,7 @@ typedef int (*at_stream_filter)(void* context, uint64_t stream);
 AT_API int at_create(const char* config, int ordinal, at_allocator** allocator);
 AT_API void at_destroy(at_allocator* allocator);
 AT_API int at_allocate(at_allocator* allocator, uint64_t bytes, uint64_t stream, uint64_t* address);
+AT_API int at_owns(at_allocator* allocator, uint64_t address, int* owns);
 AT_API int at_free(at_allocator* allocator, uint64_t address);
 /* Ignores an address at which no block of this allocator starts. */
 AT_API int at_record_stream(at_allocator* allocator, uint64_t address, uint64_t stream);

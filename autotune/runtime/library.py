@@ -34,3 +34,18 @@ def check(status: int) -> None:
     if status:
         message = load().at_last_error().decode(errors="replace")
         raise (BadInput if status == _BAD_INPUT else AutotuneError)(message)
+
+
+def normalize_config(text: str) -> str:
+    """The one spelling of a bundled backend's configuration. Raises BadInput."""
+    canonical = ctypes.c_char_p()
+    check(load().at_normalize_config(text.encode(errors="replace"), ctypes.byref(canonical)))
+    return (canonical.value or b"").decode()
+
+
+def cache_directory() -> Path:
+    """Where compiled adapters and this machine's driver prices are kept."""
+    chosen = os.environ.get("AUTOTUNE_CACHE_DIR")
+    if chosen:
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autotune"

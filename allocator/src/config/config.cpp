@@ -37,7 +37,7 @@ const Knob kKnobs[] = {
   {"share_streams", kVmm, &Config::share_streams, "True", "", "", Sizes::kAny,
    "Before growing, take free memory from other streams, behind an event."},
   {"headroom", kVmm, &Config::headroom, "0", "0", "1", Sizes::kAny,
-   "Keep this share of the highest live memory free, so that fewer requests need stitching."},
+   "Grow rather than stitch while reserved memory exceeds live memory by less than this share."},
   {"round_cutoff", kVmm | kPool | kManaged, &Config::round_cutoff, "512B", "512B", "4GiB",
    Sizes::kPowerOfTwo,
    "Requests round up to a power of two as far as this, then to multiples of it."},
@@ -86,9 +86,9 @@ Bytes read_size(const Knob& knob, std::string_view text) {
 void assign(Config& config, const Knob& knob, std::string_view text) {
   try {
     if (const auto* size = std::get_if<Bytes Config::*>(&knob.field)) {
-      config.**size = read_size(knob, text);
+      config.** size = read_size(knob, text);
     } else if (const auto* flag = std::get_if<bool Config::*>(&knob.field)) {
-      config.**flag = parse_bool(text);
+      config.** flag = parse_bool(text);
     } else {
       config.*std::get<double Config::*>(knob.field) = in_range(knob, text, parse_fraction);
     }
@@ -104,7 +104,7 @@ std::string value_text(const Config& config, const Knob& knob) {
   if (const auto* flag = std::get_if<bool Config::*>(&knob.field)) {
     return config.**flag ? "True" : "False";
   }
-  return fraction_text(config.*std::get<double Config::*>(knob.field));
+  return number_text(config.*std::get<double Config::*>(knob.field));
 }
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
@@ -182,7 +182,8 @@ std::string canonical_text(const Config& config) {
   std::string text = "backend:" + backend_name(config.backend);
   for (const Knob& knob : kKnobs) {
     const std::string value = value_text(config, knob);
-    if (serves(knob, config.backend) && value != knob.fallback) text += "," + knob.name + ":" + value;
+    if (serves(knob, config.backend) && value != knob.fallback)
+      text += "," + knob.name + ":" + value;
   }
   return text;
 }

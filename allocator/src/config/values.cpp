@@ -14,9 +14,12 @@ struct Unit {
 };
 
 constexpr Unit kBinaryUnits[] = {{"TiB", 1024 * GiB}, {"GiB", GiB}, {"MiB", MiB}, {"KiB", KiB}};
-constexpr Unit kOtherUnits[] = {{"", 1},           {"B", 1},
-                                {"kB", 1000},      {"MB", 1000'000},
-                                {"GB", 1000'000'000}, {"TB", 1000'000'000'000}};
+constexpr Unit kOtherUnits[] = {{"", 1},
+                                {"B", 1},
+                                {"kB", 1000},
+                                {"MB", 1000'000},
+                                {"GB", 1000'000'000},
+                                {"TB", 1000'000'000'000}};
 constexpr double kLargestSize = 9e15;  // A double holds every whole number below this.
 
 std::string quoted(std::string_view text) { return "`" + std::string(text.substr(0, 80)) + "`"; }
@@ -107,9 +110,9 @@ std::string approximate_size_text(Bytes bytes) {
   return std::to_string(bytes) + " B";
 }
 
-std::string fraction_text(double fraction) {
+std::string number_text(double number) {
   char text[32];
-  return {text, std::to_chars(text, text + sizeof text, fraction, std::chars_format::fixed).ptr};
+  return {text, std::to_chars(text, text + sizeof text, number, std::chars_format::fixed).ptr};
 }
 
 }  // namespace autotune

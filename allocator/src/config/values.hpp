@@ -21,6 +21,6 @@ bool parse_bool(std::string_view text);
 std::string size_text(Bytes bytes);
 // Rounded, for messages.
 std::string approximate_size_text(Bytes bytes);
-std::string fraction_text(double fraction);
+std::string number_text(double number);
 
 }  // namespace autotune

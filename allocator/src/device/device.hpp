@@ -68,4 +68,16 @@ class Device {
   virtual void synchronize() = 0;
 };
 
+// Orders later work on `stream` after the work that is queued on `earlier` now.
+inline void order_after(Device& device, Stream stream, Stream earlier) {
+  const Event event = device.record_event(earlier);
+  try {
+    device.wait_event(stream, event);
+  } catch (...) {
+    device.drop_event(event);
+    throw;
+  }
+  device.drop_event(event);
+}
+
 }  // namespace autotune

@@ -7,14 +7,9 @@
 namespace autotune {
 
 void Prices::set(std::string_view name, double microseconds) {
-  const std::pair<std::string_view, double*> fields[] = {
-      {"create_page", &create_page},     {"release_page", &release_page},
-      {"map_page", &map_page},           {"unmap_page", &unmap_page},
-      {"address_range", &address_range}, {"allocate_plain", &allocate_plain},
-      {"free_plain", &free_plain},       {"event", &event}};
-  for (const auto& [known, field] : fields) {
+  for (const auto& [known, field] : kPriceNames) {
     if (known == name) {
-      *field = microseconds;
+      this->*field = microseconds;
       return;
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <utility>
 
 #include "device/calls.hpp"
 
@@ -22,6 +23,12 @@ struct Prices {
   // Throws BadInput for an unknown name.
   void set(std::string_view name, double microseconds);
 };
+
+inline constexpr std::pair<std::string_view, double Prices::*> kPriceNames[] = {
+    {"create_page", &Prices::create_page},     {"release_page", &Prices::release_page},
+    {"map_page", &Prices::map_page},           {"unmap_page", &Prices::unmap_page},
+    {"address_range", &Prices::address_range}, {"allocate_plain", &Prices::allocate_plain},
+    {"free_plain", &Prices::free_plain},       {"event", &Prices::event}};
 
 // The price of the calls between two readings, less those that only added to reserved memory:
 // a job pays for growth once, and for the rest as long as it runs.

@@ -220,19 +220,34 @@ void SimulatedDevice::touch(Page& page, const Touch& now) {
   page.touches.push_back(now);
 }
 
-void SimulatedDevice::launch(Address address, Bytes bytes, Stream stream) {
-  const Work work = order_.queue(stream);
+template <typename Visit>
+void SimulatedDevice::each_mapping(Address address, Bytes bytes, Visit visit) {
   for (Address at = address; at < address + bytes;) {
     const auto found = at_or_below(mappings_, at);
     require(found != mappings_.end() && at < found->first + found->second.bytes,
-            "kernel touches unmapped bytes");
+            "bytes are not mapped");
     auto& [base, mapping] = *found;
-    require(mapping.open_to_peers >= peers_, "kernel touches bytes without access");
     const Address end = std::min(address + bytes, base + mapping.bytes);
-    touch(pages_.at(mapping.page), {at - base, end - base, work});
-    mapping.last_ticks[stream] = work.tick;
+    visit(mapping, at - base, end - base);
     at = end;
   }
+}
+
+void SimulatedDevice::launch(Address address, Bytes bytes, Stream stream) {
+  const Work work = order_.queue(stream);
+  each_mapping(address, bytes, [&](Mapping& mapping, Bytes from, Bytes to) {
+    require(mapping.open_to_peers >= peers_, "kernel touches bytes without access");
+    touch(pages_.at(mapping.page), {from, to, work});
+    mapping.last_ticks[stream] = work.tick;
+  });
+}
+
+std::vector<std::pair<Bytes, Bytes>> SimulatedDevice::physical(Address address, Bytes bytes) {
+  std::vector<std::pair<Bytes, Bytes>> parts;
+  each_mapping(address, bytes, [&](Mapping& mapping, Bytes from, Bytes to) {
+    parts.emplace_back(mapping.page + from, mapping.page + to);
+  });
+  return parts;
 }
 
 }  // namespace autotune

@@ -50,6 +50,8 @@ class SimulatedDevice : public Device {
   // unfinished until `finish` or `synchronize`, and must be ordered after every earlier kernel
   // on the same physical bytes.
   void launch(Address address, Bytes bytes, Stream stream);
+  // Where these bytes lie in physical memory, as begin and end of each part.
+  std::vector<std::pair<Bytes, Bytes>> physical(Address address, Bytes bytes);
   void finish(Stream stream) { order_.finish(stream); }
   // Makes one call fail: the `nth` from now, counting from 1.
   void fail_call(std::uint64_t nth) { calls_to_failure_ = nth; }
@@ -59,7 +61,9 @@ class SimulatedDevice : public Device {
 
  protected:
   // Where a device with real memory attaches it.
-  virtual Address place_range(Bytes bytes) { return next_address_ -= round_up(bytes, kGranularity); }
+  virtual Address place_range(Bytes bytes) {
+    return next_address_ -= round_up(bytes, kGranularity);
+  }
   virtual void remove_range(Address, Bytes) {}
   virtual void attach(Address, Bytes, PageHandle) {}
   virtual void detach(Address, Bytes) {}
@@ -87,6 +91,8 @@ class SimulatedDevice : public Device {
   void remove_page(PageHandle page);
   Address add_block(Bytes bytes);
   void remove_block(Address address);
+  template <typename Visit>
+  void each_mapping(Address address, Bytes bytes, Visit visit);
   void touch(Page& page, const Touch& now);
 
   Bytes capacity_bytes_;

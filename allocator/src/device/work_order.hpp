@@ -21,7 +21,9 @@ class WorkOrder {
 
   bool finished(Work work) const { return covers(finished_, work); }
   // Whether work queued on `stream` from now on is sure to run after `work`.
-  bool precedes(Work work, Stream stream) { return finished(work) || covers(queued_[stream], work); }
+  bool precedes(Work work, Stream stream) {
+    return finished(work) || covers(queued_[stream], work);
+  }
 
   void finish(Stream stream) { merge(finished_, queued_[stream]); }
   void finish_all() {

@@ -1,0 +1,65 @@
+// The `async` backend: a stream-ordered memory pool of the driver's, which does all the placing.
+#include <optional>
+
+#include "backends/backends.hpp"
+
+namespace autotune {
+namespace {
+
+class AsyncBackend final : public Backend {
+ public:
+  AsyncBackend(Device& device, const Config& config)
+      : device_(device), release_threshold_bytes_(config.release_threshold) {}
+
+  bool reuse(Bytes, Stream, Block&) override { return false; }
+
+  Block obtain(Bytes bytes, Stream stream, const Effort& effort) override {
+    if (!pool_) pool_ = device_.create_pool(release_threshold_bytes_);
+    // The driver cannot be told of a limit, nor asked whether a request fits in its cache.
+    const Bytes allowed_bytes = reserved_bytes_ + std::min(effort.room_bytes, ~reserved_bytes_);
+    const Address address = device_.pool_allocate(*pool_, bytes, stream);
+    try {
+      const Bytes now_bytes = device_.pool_reserved_bytes(*pool_);
+      if (now_bytes > allowed_bytes) throw OutOfMemory("the memory limit is reached");
+      reserved_bytes_ = now_bytes;
+    } catch (...) {
+      device_.pool_free(*pool_, address, stream);
+      throw;
+    }
+    ++blocks_;
+    return {address, 0};
+  }
+
+  void free(Block block, Bytes, Stream stream) override {
+    device_.pool_free(*pool_, block.address, stream);
+    --blocks_;
+  }
+
+  void release_cache() override {
+    if (!pool_) return;
+    device_.synchronize();
+    device_.trim_pool(*pool_);
+    reserved_bytes_ = device_.pool_reserved_bytes(*pool_);
+    if (blocks_ == 0) {
+      device_.destroy_pool(*pool_);
+      pool_.reset();
+    }
+  }
+
+  Bytes reserved_bytes() const override { return reserved_bytes_; }
+
+ private:
+  Device& device_;
+  const Bytes release_threshold_bytes_;
+  std::optional<DriverPool> pool_;
+  Bytes reserved_bytes_ = 0;
+  std::size_t blocks_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_async_backend(Device& device, const Config& config) {
+  return std::make_unique<AsyncBackend>(device, config);
+}
+
+}  // namespace autotune

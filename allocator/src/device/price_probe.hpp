@@ -1,0 +1,12 @@
+// Measures the prices of driver calls on a device.
+#pragma once
+
+#include "device/device.hpp"
+#include "device/prices.hpp"
+
+namespace autotune {
+
+// Needs 1 GiB of free memory for a moment.
+Prices measure_prices(Device& device);
+
+}  // namespace autotune

@@ -1,0 +1,36 @@
+#include "tracking/pending_frees.hpp"
+
+namespace autotune {
+
+void PendingFrees::add(const LiveBlock& live, const std::vector<Stream>& streams) {
+  const Handle block = blocks_.insert(blocks_.end(), {live, streams.size()});
+  for (const Stream stream : streams) unfenced_.emplace_back(stream, block);
+  if (streams.empty()) ready_.push_back(block);
+}
+
+void PendingFrees::fence() {
+  for (; !unfenced_.empty(); unfenced_.pop_front()) {
+    const auto [stream, block] = unfenced_.front();
+    const Event event = device_.record_event(stream);
+    fences_[stream].emplace_back(event, block);
+  }
+}
+
+void PendingFrees::collect(const std::function<void(const LiveBlock&)>& recycle) {
+  fence();
+  for (auto stream = fences_.begin(); stream != fences_.end();) {
+    auto& queue = stream->second;
+    for (; !queue.empty() && device_.event_done(queue.front().first); queue.pop_front()) {
+      const auto [event, block] = queue.front();
+      device_.drop_event(event);
+      if (--block->streams_left == 0) ready_.push_back(block);
+    }
+    stream = queue.empty() ? fences_.erase(stream) : std::next(stream);
+  }
+  for (; !ready_.empty(); ready_.pop_front()) {
+    recycle(ready_.front()->live);
+    blocks_.erase(ready_.front());
+  }
+}
+
+}  // namespace autotune

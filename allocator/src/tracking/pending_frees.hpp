@@ -1,0 +1,44 @@
+// Blocks that the program has freed, but that other streams may still be using.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <vector>
+
+#include "device/device.hpp"
+#include "tracking/block_table.hpp"
+
+namespace autotune {
+
+class PendingFrees {
+ public:
+  explicit PendingFrees(Device& device) : device_(device) {}
+
+  bool empty() const { return blocks_.empty(); }
+  std::size_t size() const { return blocks_.size(); }
+
+  // Makes no driver call, so it is legal during a capture.
+  void add(const LiveBlock& live, const std::vector<Stream>& streams);
+  // Records the events that added blocks still lack.
+  void fence();
+  // Hands over each block whose events are done. One that `recycle` throws on stays pending.
+  void collect(const std::function<void(const LiveBlock&)>& recycle);
+
+ private:
+  struct Pending {
+    LiveBlock live;
+    std::size_t streams_left;
+  };
+  using Handle = std::list<Pending>::iterator;
+
+  Device& device_;
+  std::list<Pending> blocks_;
+  std::deque<std::pair<Stream, Handle>> unfenced_;
+  // A stream's events finish in order, so only the first of each needs a query.
+  std::map<Stream, std::deque<std::pair<Event, Handle>>> fences_;
+  std::deque<Handle> ready_;
+};
+
+}  // namespace autotune
