@@ -11,6 +11,7 @@ from rich.text import Text
 
 from autotune import configs, traces
 from autotune import replay as replaying
+from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.units import format_size, parse_size
 
@@ -47,7 +48,7 @@ def replay(
         replaying.check_replayable(configs.parse(text))
     loaded = traces.load(trace, device)
     parsed = [configs.parse(text, loaded.torch_version) for text in texts]
-    results = [replaying.replay(loaded, one, capacity_bytes) for one in parsed]
+    results = [replaying.replay(loaded, one, capacity_bytes, prices.load()) for one in parsed]
     if as_json:
         for text, result in zip(texts, results, strict=True):
             print(json.dumps(result.to_json() | {"config": text, "canonical": result.config}))

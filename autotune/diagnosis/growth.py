@@ -20,7 +20,7 @@ def findings(
     least_bytes = min(max(lifetimes.peak_live_bytes // 1000, 4 << 10), 1 << 20)
     collected_bytes = int(np.median(inspection.get("collected_bytes_per_step", [])[1:] or [0]))
     after_collection = np.array(inspection.get("live_bytes_per_step", [])[1:], np.int64)
-    rate_bytes = _steady_rise(_aged_bytes(lifetimes)) or _rising_floor(lifetimes)
+    rate_bytes = _piling_up(lifetimes) or _rising_floor(lifetimes)
 
     found = []
     if rate_bytes >= least_bytes:
@@ -29,6 +29,17 @@ def findings(
     if collected_bytes >= least_bytes:
         found.append(_late_collection(collected_bytes, inspection.get("collect_seconds", 0.0)))
     return found
+
+
+def _piling_up(lifetimes: Lifetimes) -> int:
+    """The growth per step from blocks that are never freed; 0 if there is none."""
+    steps = len(lifetimes.step_end_rows)
+    early_steps = max(steps // 3, 1)
+    early = (lifetimes.born_step >= 1) & (lifetimes.born_step <= early_steps)
+    kept_bytes = lifetimes.size_bytes[early & (lifetimes.freed_step == steps)].sum()
+    rate_bytes = _steady_rise(_aged_bytes(lifetimes))
+    # A window of recent outputs also rises while it fills, but lets go of the early ones.
+    return rate_bytes if kept_bytes >= early_steps * rate_bytes / 10 else 0
 
 
 def _aged_bytes(lifetimes: Lifetimes) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from autotune import configs
-from autotune.replay import replay
+from autotune.replay import TimelinePoint, replay
 from autotune.traces import Trace
 
 Record = dict[str, Any]
@@ -33,7 +33,7 @@ _COLOURS = {
     "finalist": "#6b7280",
 }
 _MARKERS = {"default": "s", "expandable": "^", "current": "D", "winner": "*", "finalist": "o"}
-_GUIDE = {"color": "#111827", "linestyle": ":", "linewidth": 1}
+_GUIDE: Record = {"color": "#111827", "linestyle": ":", "linewidth": 1}
 _TIMELINE_POINTS = 700
 _LINEAR_BELOW_PERCENT = 0.1
 
@@ -51,7 +51,7 @@ def timeline(trace: Trace, compared: dict[str, Record], limit_bytes: int | None)
         if not config.replayable:
             continue
         result = replay(trace, config, limit_bytes, timeline_points=_TIMELINE_POINTS)
-        rows, _, reserved_bytes = np.array(result.timeline or [(0, 0, 0)]).T
+        rows, _, reserved_bytes = np.array(result.timeline or [TimelinePoint(0, 0, 0)]).T
         outcome = "out of memory" if result.oom else f"{reserved_bytes.max() / unit_bytes:.2f}"
         axes.plot(
             _position(trace, rows),
@@ -95,7 +95,7 @@ def screened(result: Record, compared: dict[str, Record]) -> Markup | None:
         return np.array([place(r["predicted_slowdown"], r["peak_reserved_bytes"]) for r in records])
 
     axes = _axes("Predicted slowdown", "Reserved beyond the live peak")
-    axes.scatter(*places(timed).T, s=12, color="#94a3b8", alpha=0.6, lw=0, label="Screened")
+    axes.plot(*places(timed).T, ".", color="#94a3b8", alpha=0.6, mew=0, ms=8, label="Screened")
     front = places(pareto_front(timed)).T
     axes.step(*front, ".-", where="post", color="#111827", linewidth=1, label="Pareto front")
     for role, one in compared.items():
@@ -147,7 +147,11 @@ def _unit(size_bytes: int) -> tuple[str, int]:
 
 
 def _mark(axes: Axes, role: str, x: float, y: float) -> None:
-    style = {"color": _COLOURS[role], "markersize": 15 if role == "winner" else 8, "mec": "white"}
+    style: Record = {
+        "color": _COLOURS[role],
+        "markersize": 15 if role == "winner" else 8,
+        "mec": "white",
+    }
     axes.plot(x, y, _MARKERS[role], label=LABELS[role], zorder=4, **style)
 
 
@@ -163,13 +167,12 @@ def _svg(axes: Axes, title: str) -> Markup:
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
     columns = len(legend) if len(legend) <= 4 else -(-len(legend) // 2)
-    axes.figure.legend(
-        legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False
-    )
+    figure = cast(Figure, axes.figure)
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False)
     buffer = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title}):
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        axes.figure.savefig(buffer, format="svg", metadata=unsigned)
+        figure.savefig(buffer, format="svg", metadata=unsigned)
     # Matplotlib's style sheet and group names would leak into the rest of the page.
     svg = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"', "", buffer.getvalue(), flags=re.S)
     return Markup(f'<svg role="img" aria-label="{title}"' + svg.partition("<svg")[2])

@@ -1,4 +1,4 @@
-"""Fills in the page's template. Jinja escapes every value but the charts, which hold no job text."""
+"""Fills in the template. Jinja escapes every value but the charts, which hold no job text."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -97,7 +97,7 @@ def _step_ends_us(snapshot: Record, device: int) -> list[int]:
         ends_step = name.startswith("Optimizer.step#") and text(note, "stage") == "END"
         if ends_step and whole(note, "device", device) == device:
             ends_us[name].append(whole(note, "time_us"))
-    return sorted(set(min(ends_us.values(), key=len, default=[])))
+    return sorted(set(min(ends_us.values(), key=len))) if ends_us else []
 
 
 def _as_csv(rows: Iterable[Row]) -> Iterator[bytes]:

@@ -44,7 +44,7 @@ class Trace:
         self.handle = ctypes.c_void_p()
         library.check(native.at_trace_open(ctypes.byref(self.handle)))
         # Not at exit, when another thread may still be replaying.
-        weakref.finalize(self, native.at_trace_close, self.handle).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, native.at_trace_close, self.handle).atexit = False
         for chunk in csv_chunks:
             library.check(native.at_trace_feed(self.handle, chunk, ctypes.c_uint64(len(chunk))))
         self._view = _View()

@@ -51,11 +51,24 @@ struct Number {
   double fraction = 0;
 };
 
+// 1.0485760E+06 is 1048576.0. 1.05E+06 is what a spreadsheet left of a longer number.
+std::string without_exponent(std::string_view cell, std::string_view column) {
+  const std::size_t letter = cell.find_first_of("eE");
+  std::string digits(cell.substr(0, letter));
+  std::uint64_t shift = 0;
+  const bool has_mark = digits.size() > 1 && (digits[1] == '.' || digits[1] == ',');
+  if (!has_mark || !parse_digits(cell.substr(letter + 1 + (cell[letter + 1] == '+')), shift) ||
+      shift > digits.size() - 2) {
+    refuse(column, cell, "which may have lost digits: write it out in full");
+  }
+  return digits.erase(1, 1).insert(shift + 1, ".") + "0000";
+}
+
 Number read_number(std::string_view cell, std::string_view column, char separator) {
   Number number;
   if (parse_digits(cell, number.whole)) return number;
   if (cell.find_first_of("eE") != npos && is_digit(cell.front()) && is_digit(cell.back())) {
-    refuse(column, cell, "which may have lost digits: write it out in full");
+    return read_number(without_exponent(cell, column), column, separator);
   }
 
   std::string_view whole = cell;
