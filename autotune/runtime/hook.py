@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import json
 import os
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 CONFIG_VARIABLE = "AUTOTUNE_ALLOC_CONF"
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", CONFIG_VARIABLE)
 TRIAL_VARIABLE = "AUTOTUNE_TRIAL"  # The probe's settings, as JSON.
+HOOKED_FILE = "hooked"  # Tells the trial's runner that the hook has reached a process.
 
 
 class _Watcher:
@@ -73,13 +77,14 @@ def activate() -> None:
 
             probe.install(torch, trial)
 
+    if trial:
+        with contextlib.suppress(OSError):
+            Path(json.loads(trial)["folder"], HOOKED_FILE).touch()
     if config or trial:
         after_import("torch", on_torch)
 
 
 def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
     """`environment`, such that any Python started in it runs `activate`."""
-    from pathlib import Path
-
     paths = [str(Path(__file__).absolute().parent / "bootstrap"), environment.get("PYTHONPATH")]
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -160,7 +160,7 @@ class Probe:
         device = fullest(readings)
         snapshot = self._torch.cuda.memory._snapshot() if self._recorder else None
         ends = [end.losses_seen for end in self._timeline.ends] or [len(self._losses)]
-        record = {
+        record: dict[str, Any] = {
             "torch_version": str(self._torch.__version__),
             "served_by": readback.served_by(self._torch, snapshot),
             "step_seconds": self._timeline.step_seconds(),

@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile(
 _UNSUPPORTED = re.compile(
     r"not supported by the autotune allocator|no virtual memory here"
     r"|cannot build the autotune adapter"
-    r"|(cudaMallocAsync|PluggableAllocator) does not (yet )?support"
+    r"|(cudaMallocAsync|PluggableAllocator|autotune) does not (yet )?support"
     r"|expandable_segments:True cannot be shared|pidfd_(open|getfd)"
 )
 # Torch's expandable segments have no words of their own for a driver without virtual memory.
@@ -71,8 +71,9 @@ def failure(config: str, text: str) -> tuple[Status, str] | None:
 def _clean_exit(spec: TrialSpec, ending: Ending) -> tuple[Status, str]:
     if not ending.reports:
         return "crashed", (
-            "The probe saw no Python process import torch. It cannot follow a command into a "
-            "container, to another machine, past `python -I` or past a PYTHONPATH that is replaced."
+            "The probe reached no process that imports torch. If the command sets PYTHONPATH, move "
+            "that to `env:` or keep `$PYTHONPATH` in it. The probe cannot pass `python -I` either, "
+            "nor follow a command into a container or to another machine."
         )
     if spec.gpus and not any(rank.device_name for rank in ending.ranks):
         return "crashed", "The job allocated no GPU memory."

@@ -68,6 +68,13 @@ class Supervised:
             while self._read_log():
                 pass
 
+    def has_loaded_torch(self) -> bool:
+        for process in filter(self._is_ours, psutil.process_iter()):
+            with contextlib.suppress(OSError):
+                if b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes():
+                    return True
+        return False
+
     def kill(self) -> None:
         """Returns when every process is gone, and with it its GPU memory."""
         if self.exit_code is None:

@@ -19,7 +19,7 @@ from autotune.errors import BadInput, JobBroken
 from autotune.trials import machine
 from autotune.trials.secrets import redact
 
-# Ray reads some of these when it is imported.
+_BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it acts on Linux too.
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -27,7 +27,7 @@ QUIET = {
 }
 LOOPBACK = {
     **QUIET,
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, also binds Linux to loopback.
+    _BEYOND_LOOPBACK: "0",
     "RAY_worker_niceness": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # A job may fill the host's memory, as it would alone.
 }
@@ -119,6 +119,8 @@ def _session(problem: str, **options: Any) -> Iterator[None]:
 
     if ray.is_initialized():
         raise JobBroken("this process already uses Ray. Call `ray.shutdown()` before a search.")
+    _reread_environment()
+    ray._private.worker._worker_logs_enabled = False  # Or a node's death is told on our stdout.
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         try:
@@ -130,3 +132,13 @@ def _session(problem: str, **options: Any) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _reread_environment() -> None:
+    """Ray keeps what it read at its import, or for an earlier session of this process."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader, Config
+
+    ray_constants.ENABLE_RAY_CLUSTER = os.environ.get(_BEYOND_LOOPBACK) not in ("0", "false")
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()

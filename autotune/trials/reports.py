@@ -6,6 +6,7 @@ import json
 import time
 from pathlib import Path
 
+from autotune.runtime.hook import HOOKED_FILE
 from autotune.trials.records import RankResult
 
 # How long stopped ranks wait for peers that have not begun a step, and may have no optimizer.
@@ -32,6 +33,9 @@ class Reports:
                 self._by_pid[pid] = Report(pid=pid, **json.loads(path.read_text()))
                 self._last_arrival = time.monotonic()
         return sorted(self._by_pid.values(), key=lambda report: (report.rank, report.began))
+
+    def hooked(self) -> bool:
+        return (self._folder / HOOKED_FILE).exists()
 
     def complete(self) -> bool:
         """Whether the job has been stopped, and no rank is still to report."""

@@ -20,6 +20,7 @@ from autotune.trials.records import RankResult, TrialResult, TrialSpec
 from autotune.trials.reports import Reports
 
 _POLL_SECONDS = 0.05
+_UNHOOKED_POLL_SECONDS = 0.25
 _TAIL_LINES = 30
 _TAIL_CHARACTERS = 4000
 _REASON_CHARACTERS = 500
@@ -79,7 +80,10 @@ def _wait(job: Supervised, reports: Reports, deadline: float, cancel: threading.
     while job.exit_code is None and not reports.complete():
         if time.monotonic() > deadline or cancel.is_set():
             return True
-        next_look = time.monotonic() + _POLL_SECONDS
+        hooked = reports.hooked()
+        if not hooked and job.has_loaded_torch() and not reports.hooked():
+            break  # Nothing would stop this job before it saves.
+        next_look = time.monotonic() + (_POLL_SECONDS if hooked else _UNHOOKED_POLL_SECONDS)
         while job.exit_code is None and (left := next_look - time.monotonic()) > 0:
             job.poll(left)
     return False

@@ -11,6 +11,7 @@ leave their process group. It runs by path in an isolated interpreter, on the st
 
 import contextlib
 import ctypes
+import io
 import json
 import os
 import select
@@ -93,7 +94,7 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    request = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    request = json.loads(io.FileIO(0, closefd=False).readline())  # Unbuffered, for select.
     if request["in_worker"]:
         _undo_worker_settings()
     try:

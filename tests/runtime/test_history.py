@@ -1,0 +1,75 @@
+import pytest
+
+from autotune import traces
+from autotune.runtime import history
+from autotune.runtime.history import Mark
+from autotune.runtime.meter import Reading
+from autotune.runtime.timeline import request_hash
+
+
+def entry(action, addr=0, size=0, stream=0, frames=()):
+    return {"action": action, "addr": addr, "size": size, "stream": stream, "frames": frames}
+
+
+def free(addr):
+    return [entry("free_requested", addr), entry("free_completed", addr)]
+
+
+def short(entries, marks=()):
+    return " ".join(f"{row[0]}{row[1]}" for row in history.rows(entries, marks))
+
+
+def test_a_reused_address_is_a_new_block_and_segment_events_are_dropped():
+    entries = [entry("segment_alloc", 8), entry("alloc", 8), *free(8), entry("alloc", 8), *free(8)]
+    assert short(entries) == "a0 f0 a1 f1"
+
+
+def test_a_free_that_waits_for_another_stream_has_two_rows():
+    entries = [entry("alloc", 1), entry("alloc", 2), entry("free_requested", 1), *free(2)]
+    assert short([*entries, entry("free_completed", 1)]) == "a0 a1 d0 f1 f0"
+
+
+def test_marks_land_after_their_count_of_calls():
+    entries = [entry("alloc", 1), *free(1), entry("alloc", 2), *free(2)]
+    marks = [Mark(2, "s", 10), Mark(4, "s", 20), Mark(0, "e"), Mark(3, "e")]
+    assert short(entries, marks) == "e a0 f0 s a1 e f1 s"
+
+
+def test_a_history_that_ends_in_failure_ends_with_the_failed_request():
+    survived = [entry("oom", size=9), entry("alloc", 1, 100)]
+    entries = [*survived, entry("oom", size=700), *free(1)]
+    assert history.ends_in_failure(entries)
+    assert not history.ends_in_failure(survived)
+    rows = history.rows(history.until_last_failure(entries), [Mark(7, "e")])
+    assert [row[:3] for row in rows] == [("a", 0, 100), ("a", 1, 700)]
+
+
+def test_overflow_is_noticed():
+    entries = [entry("alloc", 1), *free(1)]
+    history.check_complete(entries, calls=2)
+    with pytest.raises(history.IncompleteHistory, match="kept 2 of 3"):
+        history.check_complete(entries, calls=3)
+
+
+def test_a_written_trace_loads_with_its_facts_streams_and_source_lines(tmp_path):
+    frames = [
+        {"filename": "/site/torch/nn/linear.py", "line": 1, "name": "forward"},
+        {"filename": '/home/my,"job"\n/model.py', "line": 12, "name": "attend"},
+    ]
+    entries = [entry("alloc", 1, 100, 0x7F00, frames), entry("alloc", 2, 50), *free(1)]
+    rows = list(history.rows(entries, [Mark(3, "s", 250_000)], ("/site/torch/",)))
+    assert rows[0] == ("a", 0, 100, 1, "", 'my,"job" /model.py:12 attend')
+    with (tmp_path / "trace.csv").open("w", newline="") as file:
+        history.write_trace(file, {"device": 'Card, "big"', "card_bytes": 4096}, rows)
+    trace = traces.load(tmp_path / "trace.csv")
+    assert (trace.peak_requested_bytes, trace.steps, trace.events) == (150, 1, 3)
+    assert (trace.device_name, trace.card_bytes) == ('Card, "big"', 4096)
+
+
+def test_the_request_hash_follows_the_steps_after_the_first():
+    def hashed(*totals):
+        return request_hash([Reading(total_requested_bytes=total) for total in totals])
+
+    assert hashed(10, 15, 22) == hashed(90, 95, 102) != hashed(10, 17, 22)
+    assert hashed(10) != hashed(11)
+    assert hashed(0, 0) == ""

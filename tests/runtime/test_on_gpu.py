@@ -1,0 +1,130 @@
+"""What only a GPU shows. Each test is one or two small torch processes."""
+
+import lzma
+
+import pytest
+from trial_jobs import ranks_of, run_script
+
+from autotune import configs, traces
+from autotune.replay import replay
+
+pytestmark = pytest.mark.gpu
+
+MIB = 1 << 20
+ASYNC = "backend:cudaMallocAsync"
+
+VARYING = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(512, 4096), torch.nn.Linear(4096, 512)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(8):
+    batch = torch.randn(1000 + 1700 * (step % 3) + step, 512, device="cuda")
+    loss = model(batch).square().mean()
+    loss.backward()
+    if step == 2:
+        torch.cuda.empty_cache()
+    print("plain", torch.cuda.memory_stats()["requested_bytes.all.peak"], loss.item())
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+MARKED = """
+import torch
+from autotune.runtime import mark_step
+def block(mib):
+    return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+"""
+
+
+def test_a_recording_replays_to_its_peak_and_matches_a_timed_run_under_vmm(tmp_path):
+    [recorded] = ranks_of(run_script(tmp_path, VARYING, gpus=1, steps=6, mode="record"))
+    path = tmp_path / "trial" / "trace-0.csv.xz"
+    trace, text = traces.load(path), lzma.decompress(path.read_bytes()).decode()
+    assert (trace.steps, trace.peak_requested_bytes) == (6, recorded.peak_requested_bytes)
+    assert text.count("\ne,") == 1
+    assert "train.py:7" in text
+    predicted = replay(trace, configs.parse(configs.DEFAULT)).peak_reserved_bytes
+    assert predicted == pytest.approx(recorded.peak_reserved_bytes, rel=0.001)
+
+    result = run_script(tmp_path, VARYING, gpus=1, steps=6, config="backend:vmm", name="vmm")
+    [timed] = ranks_of(result)
+    predicted = replay(trace, configs.parse("backend:vmm")).peak_reserved_bytes
+    assert predicted == pytest.approx(timed.peak_reserved_bytes, rel=0.001)
+    assert timed.served_by == "backend:vmm"
+    assert timed.request_hash == recorded.request_hash != ""
+    assert len(timed.allocator_seconds_per_step) == len(timed.step_seconds) == 6
+    printed = [line.split() for line in result.log_tail.splitlines() if line.startswith("plain")]
+    assert timed.losses == pytest.approx([float(words[2]) for words in printed])
+    assert timed.peak_reserved_bytes < timed.peak_card_used_bytes <= timed.card_bytes
+
+
+def test_the_peak_survives_resets_and_pending_frees_are_recorded(tmp_path):
+    script = """
+block(300)
+torch.cuda.empty_cache()
+side = torch.cuda.Stream()
+while True:
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    block(10).record_stream(side)
+    torch.cuda.synchronize()
+    mark_step()
+"""
+    result = run_script(tmp_path, MARKED + script, gpus=1, mode="record", config=configs.EXPANDABLE)
+    [rank] = ranks_of(result)
+    assert rank.peak_requested_bytes == 300 * MIB <= rank.peak_reserved_bytes
+    assert rank.served_by == configs.EXPANDABLE
+    rows = (
+        lzma.decompress((tmp_path / "trial" / "trace-0.csv.xz").read_bytes()).decode().split("\n")
+    )
+    assert "".join(row[:1] for row in rows[1:]).lstrip("m") == "afe" + "ads" + "fads" * 2
+
+
+def test_a_setting_that_the_script_overwrites_is_read_back(tmp_path):
+    first_line = "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'\n"
+    result = run_script(tmp_path, first_line + MARKED + "block(1); mark_step()", gpus=1, steps=1)
+    assert result.status == "overridden", result
+    assert "max_split_size_mb:64" in result.ranks[0].served_by
+
+
+@pytest.mark.parametrize("config", [configs.DEFAULT, ASYNC, "backend:vmm"])
+def test_a_job_that_outgrows_its_limit_is_out_of_memory_and_still_reports(tmp_path, config):
+    script = "kept = []\nfor _ in range(5):\n    kept.append(block(100))\n    mark_step()"
+    mode = "record" if config == configs.DEFAULT else "timed"
+    limits = {"steps": 5, "memory_limit_bytes": 260 * MIB}
+    result = run_script(tmp_path, MARKED + script, gpus=1, config=config, mode=mode, **limits)
+    assert result.status == "oom", result
+    [rank] = result.ranks
+    assert (rank.served_by, len(rank.step_seconds)) == (config, 2)
+    assert rank.peak_reserved_bytes >= 200 * MIB
+    if mode == "record":
+        assert traces.load(tmp_path / "trial" / "trace-0.csv.xz").peak_requested_bytes == 300 * MIB
+
+
+def test_inspection_tells_a_leak_from_a_cycle_and_counts_pageable_copies(tmp_path):
+    script = """
+import gc
+gc.disable()
+leaked, pageable = [], torch.ones(16 << 20, dtype=torch.uint8)
+pinned = pageable.pin_memory()
+while True:
+    leaked.append(block(2))
+    cycle = [block(6)]
+    cycle.append(cycle)
+    del cycle
+    pageable.cuda()[: 4 << 20].cpu()
+    pinned.cuda()
+    mark_step()
+"""
+    [rank] = ranks_of(run_script(tmp_path, MARKED + script, gpus=1, mode="inspect"))
+    assert rank.inspection.live_bytes_per_step == [2 * MIB, 4 * MIB, 6 * MIB]
+    assert rank.inspection.collected_bytes_per_step == [6 * MIB] * 3
+    assert rank.inspection.pageable_upload_bytes_per_step == 16 * MIB
+    assert rank.inspection.pageable_download_bytes_per_step == 4 * MIB
+
+
+def test_sharing_a_tensor_is_unsupported_under_the_bundled_allocator(tmp_path):
+    script = MARKED + "block(4).untyped_storage()._share_cuda_()"
+    result = run_script(tmp_path, script, gpus=1, config="backend:vmm")
+    assert result.status == "unsupported", result

@@ -1,0 +1,114 @@
+"""The probe, in real CPU jobs. A step's loss is the sum of its parts, so it shows the grouping."""
+
+import math
+
+from trial_jobs import ranks_of, run_script
+
+from autotune.runtime.steps import StepCounter
+from autotune.trials.records import TrialResult
+
+SETUP = """
+import torch
+from autotune.runtime import mark_step
+def pair():
+    weight = torch.nn.Parameter(torch.zeros(()))
+    return weight, torch.optim.SGD([weight], lr=0.0)
+w, optimizer = pair()
+"""
+
+
+def test_steps_are_counted_as_a_user_would(tmp_path):
+    script = """
+for part in (1, 2, 3):  # Accumulation.
+    (w + part).backward()
+optimizer.step()
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self):
+        super().__init__([w], {})
+    def step(self):
+        optimizer.step()
+(w + 7).backward()
+Wrapper().step()
+
+scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+scaler.scale(w + 8).backward()
+w.grad.fill_(float("inf"))  # The scaler skips this update.
+scaler.step(optimizer)
+w.grad = None
+
+from torch.utils.checkpoint import checkpoint
+checkpoint(lambda x: x + 9, w, use_reentrant=True).backward()  # It calls backward again.
+optimizer.step()
+
+v, second = pair()
+while True:  # Two optimizers.
+    (w + 10).backward()
+    optimizer.step()
+    (v + 100).backward()
+    second.step()
+"""
+    [rank] = ranks_of(run_script(tmp_path, SETUP + script, steps=6))
+    assert rank.losses == [6, 7, 8, 9, 110, 110]
+    assert len(rank.step_seconds) == 6
+
+
+def test_an_optimizer_that_updates_rarely_does_not_hold_up_the_end():
+    counter = StepCounter()
+    for key in (1, 2, 1):
+        counter.update(key)
+        assert not counter.reached(2)
+    counter.update(1)
+    assert counter.reached(2)
+
+
+def test_marks_replace_the_optimizer_and_a_nan_loss_survives_storage(tmp_path):
+    script = """
+for loss in (1.0, float("nan"), 3.0):
+    for _ in range(2):
+        (w + loss).backward()
+        optimizer.step()
+    mark_step()
+"""
+    result = run_script(tmp_path, SETUP + script)
+    [rank] = ranks_of(TrialResult.model_validate_json(result.model_dump_json()))
+    assert rank.losses[::2] == [2, 6]
+    assert math.isnan(rank.losses[1])
+
+
+def test_a_job_without_steps_runs_to_its_end_and_can_be_seeded(tmp_path):
+    script = "import random, torch; print(random.random(), torch.rand(1).item(), hash('a'))"
+    first, second = (run_script(tmp_path, script, seed=5) for _ in range(2))
+    assert ranks_of(first)[0].step_seconds == []
+    assert first.log_tail == second.log_tail != ""
+
+
+def test_data_loader_workers_are_not_ranks_and_a_compiled_optimizer_counts(tmp_path):
+    script = """
+step = torch.compile(lambda: optimizer.step(), backend="eager")
+for batch in torch.utils.data.DataLoader(range(100), num_workers=1):
+    (w + batch).sum().backward()
+    step()
+"""
+    [rank] = ranks_of(run_script(tmp_path, SETUP + script))
+    assert rank.losses == [0, 1, 2]
+
+
+def test_inspection_tells_a_leak_from_late_collection(tmp_path):
+    script = """
+import gc, torch
+from autotune.runtime import mark_step
+gc.disable()
+leaked = []
+while True:
+    leaked.append(torch.zeros(1000))
+    cycle = [torch.zeros(3000)]
+    cycle.append(cycle)
+    del cycle
+    mark_step()
+"""
+    inspection = ranks_of(run_script(tmp_path, script, mode="inspect"))[0].inspection
+    first, second, third = inspection.live_bytes_per_step
+    assert second - first == third - second == 4000
+    assert inspection.collected_bytes_per_step[1:] == [12000, 12000]
+    assert inspection.pageable_upload_bytes_per_step == 0

@@ -1,0 +1,32 @@
+"""A program for the cluster tests, since Ray's state lasts as long as its process.
+
+Its argument is JSON: a list of sessions, each with `address`, `gpus`, `folder` and `batches`.
+It prints one line of JSON for each cluster it opens, for each result and for an error.
+"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import ray  # noqa: F401 (A program may import it before it calls us.)
+
+from autotune.errors import AutotuneError
+from autotune.trials.cluster import Cluster
+from autotune.trials.records import TrialSpec
+
+for session in json.loads(sys.argv[1]):
+    batches = [[TrialSpec(**spec) for spec in batch] for batch in session["batches"]]
+    try:
+        with Cluster(session["address"], session["gpus"]) as cluster:
+            print(json.dumps({"slots": cluster.slots, "model": cluster.device_name}), flush=True)
+            with contextlib.closing(cluster.run(batches, Path(session["folder"]))) as results:
+                for result in results:
+                    print(result.model_dump_json(), flush=True)
+                    if result.name == "enough":
+                        break
+            print(json.dumps({"closed": True}), flush=True)
+            if session["pause"]:
+                sys.stdin.readline()
+    except AutotuneError as error:
+        print(json.dumps({"error": str(error), "code": error.exit_code}), flush=True)

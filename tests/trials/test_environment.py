@@ -1,0 +1,93 @@
+import tempfile
+
+import pytest
+from trial_jobs import make_spec
+
+from autotune import configs, export
+from autotune.errors import JobBroken
+from autotune.trials import machine, nodes
+from autotune.trials.runner import run_trial
+from autotune.trials.secrets import redact
+
+
+def environment_of(folder, **fields):
+    run_trial(make_spec(folder, "env -0 > seen", **fields), folder)
+    return dict(item.split("=", 1) for item in (folder / "seen").read_text().split("\0") if item)
+
+
+def test_trials_join_no_tracker_and_inherit_no_allocator_setting(tmp_path, monkeypatch):
+    for name in ("WANDB_RUN_ID", "MLFLOW_RUN_ID", "MLFLOW_TRACKING_URI", "AUTOTUNE_ALLOC_CONF"):
+        monkeypatch.setenv(name, "the-users-own")
+    job_env = {"PYTORCH_ALLOC_CONF": "the-users-own", "OUT": "{trial_dir}/out"}
+    env = environment_of(tmp_path, config=configs.EXPANDABLE, job_env=job_env)
+    assert "the-users-own" not in env.values()
+    assert env["WANDB_MODE"] == "disabled"
+    assert env["OUT"].removesuffix("/out") in env["MLFLOW_TRACKING_URI"]
+    assert env["PYTORCH_ALLOC_CONF"] == env["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+
+
+def test_an_exported_script_alone_sets_the_allocator(tmp_path):
+    value = "roundup_power2_divisions:[256:1,>:4]"
+    script = export.render({"PYTORCH_CUDA_ALLOC_CONF": value}, "shell")
+    env = environment_of(tmp_path, config="backend:vmm", exported_script=script)
+    assert env["PYTORCH_CUDA_ALLOC_CONF"] == value
+    assert "AUTOTUNE_ALLOC_CONF" not in env
+
+
+def test_trial_dir_is_one_word_however_it_is_quoted(tmp_path, monkeypatch):
+    awkward = tmp_path / "it's $(here) é"
+    awkward.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    command = """touch {trial_dir}/a "{trial_dir}/b" '{trial_dir}/c' && ls {trial_dir}"""
+    assert run_trial(make_spec(tmp_path, command), tmp_path).log_tail.split() == ["a", "b", "c"]
+
+
+def test_no_secret_reaches_the_log_or_the_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2-token")
+    monkeypatch.setenv("DATABASE", "postgres://me:hunter2-word@db/x")
+    command = "echo $HF_TOKEN $DATABASE $MINE visible; exit 1"
+    result = run_trial(make_spec(tmp_path, command, job_env={"MINE": "hunter2-own"}), tmp_path)
+    for text in (result.model_dump_json(), (tmp_path / "trial/log.txt").read_text()):
+        assert "hunter2" not in text
+        assert "visible" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("http://me:p@ss@host/a@b", "http://me:[redacted]@host/a@b"),
+        ("train --hub_token abc --max_tokens 9", "train --hub_token [redacted] --max_tokens 9"),
+        ("a%2Fb%20c", "[redacted]"),
+        ("false, 1, expandable_segments:True", "false, 1, expandable_segments:True"),
+    ],
+)
+def test_redaction(text, expected):
+    job_env = {"API_KEY": "a/b c", "TOKENIZERS_PARALLELISM": "false", "USE_AUTH": "1"}
+    assert redact(text, job_env | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}) == expected
+
+
+SMALL, BIG, BIG_TOO = GPUS = [
+    machine.Gpu("small", "GPU-a1", 1),
+    machine.Gpu("big", "GPU-b1", 2),
+    machine.Gpu("big", "GPU-b2", 2),
+]
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (None, GPUS),
+        ("", []),
+        ("2, 0", [BIG_TOO, SMALL]),
+        ("1,-1,0", [BIG]),
+        ("GPU-a,GPU-b", [SMALL]),
+    ],
+)
+def test_visible_devices(visible, expected):
+    assert machine.select(GPUS, visible) == expected
+
+
+def test_a_machine_with_two_models_uses_one():
+    assert nodes.local_choice(GPUS, 1) == [BIG, BIG_TOO]
+    with pytest.raises(JobBroken, match=r"3 GPU.*small, big, big"):
+        nodes.local_choice(GPUS, 3)

@@ -1,0 +1,127 @@
+"""Every way to start a job is probed, and stopped before its final save."""
+
+import importlib.util
+import shutil
+import socket
+import sys
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from trial_jobs import PYTHON, TRAINING, make_spec, ranks_of, run_script
+
+import autotune
+from autotune.trials.runner import run_trial
+
+LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+
+DISTRIBUTED = """
+import time, torch, torch.distributed as dist
+from autotune.runtime import mark_step
+dist.init_process_group("gloo")
+weight = torch.zeros((), requires_grad=True)
+while True:
+    (weight + dist.get_rank()).backward()
+    dist.barrier()
+    time.sleep(0.3 * dist.get_rank())  # Rank 0 is done well before rank 1.
+    mark_step()
+"""
+
+
+@pytest.mark.parametrize("command", [[sys.executable, "-m", "train"], "sh launch.sh"])
+def test_a_job_stops_before_its_final_save(tmp_path, command):
+    (tmp_path / "launch.sh").write_text(f"trap 'touch saved' EXIT\n{PYTHON} train.py\ntouch saved")
+    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+    assert (rank.losses, rank.served_by) == ([1, 2, 3], "backend:native")
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.fixture
+def foreign(tmp_path):
+    """The site-packages of env/bin/python, which has torch and lacks our package."""
+    torch = importlib.util.find_spec("torch")
+
+    venv.create(tmp_path / "env", symlinks=True)
+    [site] = (tmp_path / "env").glob("lib/*/site-packages")
+    for package in Path(torch.origin).parent.parent.iterdir():
+        if "autotune" not in package.name and package.suffix != ".pth":
+            (site / package.name).symlink_to(package)
+    return site
+
+
+def test_a_replaced_python_path_needs_the_package_or_the_job_is_ended(tmp_path, foreign):
+    command = "PYTHONPATH=src env/bin/python train.py"
+    result = run_script(tmp_path, "import time, torch; time.sleep(600)", command=command)
+    assert result.status == "crashed"
+    assert "PYTHONPATH" in result.reason
+
+    package = Path(autotune.__file__).parent
+    (foreign / "autotune").symlink_to(package)
+    shutil.copy(package / "runtime" / "autotune.pth", foreign)
+    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+    assert rank.losses == [1, 2, 3]
+
+
+def test_an_interpreter_without_our_package(tmp_path, foreign):
+    command = "env/bin/python -Ic 'import autotune' || env/bin/python train.py"
+    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+    assert rank.losses == [1, 2, 3]
+
+
+def test_two_torchrun_trials_that_name_one_busy_port_report_every_rank(tmp_path):
+    (tmp_path / "train.py").write_text(DISTRIBUTED)
+    with socket.create_server(("127.0.0.1", 0)) as busy, ThreadPoolExecutor() as pool:
+        options = f"--nproc_per_node 2 --master_port {busy.getsockname()[1]}"
+        command = f"{PYTHON} -m torch.distributed.run {options} train.py"
+        specs = [make_spec(tmp_path, command, name=name, job_env=LOCAL) for name in "ab"]
+        for result in pool.map(run_trial, specs, [tmp_path] * 2):
+            assert [(r.rank, r.losses) for r in ranks_of(result)] == [(0, [0] * 3), (1, [1] * 3)]
+
+
+def test_forked_ranks_that_end_by_themselves(tmp_path):
+    script = """
+    import multiprocessing, torch
+    from autotune.runtime import mark_step
+    ranks = [multiprocessing.get_context("fork").Process(target=mark_step) for _ in range(2)]
+    for rank in ranks:
+        rank.start()
+    """
+    ranks = ranks_of(run_script(tmp_path, script))
+    assert [(rank.rank, len(rank.step_seconds)) for rank in ranks] == [(0, 1), (1, 1)]
+
+
+def test_accelerate_launch_with_accumulation(tmp_path):
+    script = """
+    import accelerate, torch
+    accelerator = accelerate.Accelerator(gradient_accumulation_steps=2)
+    weight = torch.nn.Parameter(torch.zeros(()))
+    optimizer = accelerator.prepare(torch.optim.SGD([weight], lr=0.0))
+    for part in range(100):
+        with accelerator.accumulate():
+            accelerator.backward(weight + part)
+            optimizer.step()
+    """
+    command = f"{PYTHON} -m accelerate.commands.launch --cpu --num_processes 1 train.py"
+    [rank] = ranks_of(run_script(tmp_path, script, command=command, job_env=LOCAL))
+    assert rank.losses == [0.5, 2.5, 4.5]
+
+
+def test_hugging_face_trainer(tmp_path):
+    script = """
+    import torch, transformers
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            print("forward")
+            return {"loss": super().forward(x).square().mean()}
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=3, gradient_accumulation_steps=2, per_device_train_batch_size=1,
+        use_cpu=True, disable_tqdm=True,
+    )
+    data = [{"x": torch.ones(2)}] * 20
+    transformers.Trainer(Model(2, 1), arguments, train_dataset=data).train()
+    """
+    result = run_script(tmp_path, script, job_env=LOCAL)
+    assert len(ranks_of(result)[0].losses) == 3
+    assert result.log_tail.splitlines().count("forward") == 6
+    assert not list(tmp_path.glob("out/*"))
