@@ -161,7 +161,8 @@ Block Allocator::obtain_under_pressure(Backend& backend, Bytes bytes, Stream str
 
 Bytes Allocator::room_bytes() {
   note_reserved();
-  Bytes room = limit_bytes_ - std::min(limit_bytes_, statistics_.reserved_bytes.current);
+  Bytes room = limit_bytes_;
+  if (room != kUnlimited) room -= std::min(room, statistics_.reserved_bytes.current);
   if (config_.reserve > 0) {
     const CardMemory card = device_.card_memory();
     const Bytes kept = share_of(card.total_bytes, config_.reserve);

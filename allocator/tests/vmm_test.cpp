@@ -125,11 +125,13 @@ TEST_CASE("ten thousand steps of new shapes leave views and bookkeeping bounded"
   std::mt19937_64 random(0);
   std::size_t records[2] = {};
   Bytes address_space[2] = {};
-  std::vector<Address> lingering(40);
+  std::vector<Address> lingering(150);
   for (int step = 0; step < 10000; ++step) {
-    Address& slot = lingering[random() % lingering.size()];
-    rig.allocator.free(slot);
-    slot = rig.allocator.allocate(MiB + random() % (60 * MiB), 0);
+    for (int i = 0; i < 4; ++i) {
+      Address& slot = lingering[random() % lingering.size()];
+      rig.allocator.free(slot);
+      slot = rig.allocator.allocate(MiB + random() % (60 * MiB), 0);
+    }
     rig.train_step(3000 + random() % 1000, random);
     const int half = step >= 5000;
     records[half] = std::max(records[half], rig.allocator.bookkeeping_records());

@@ -68,7 +68,9 @@ def build(torch: Any) -> Path:
     if torch.version.cuda is None:
         raise JobBroken(f"{FAILURE}: torch {torch.__version__} was built without CUDA.")
     cxx11_abi = torch.compiled_with_cxx11_abi()
-    digest = hashlib.sha256(f"{torch.version.git_version} {torch.version.cuda} {cxx11_abi}".encode())
+    digest = hashlib.sha256(
+        f"{torch.version.git_version} {torch.version.cuda} {cxx11_abi}".encode()
+    )
     for name in _SOURCES:
         digest.update((library.directory() / name).read_bytes())
     target = library.cache_directory() / f"adapter-{torch.__version__}-{digest.hexdigest()[:16]}.so"

@@ -1,0 +1,71 @@
+# `make demo` and `make test` each do all their own set-up, in .venv and build.
+PYTHON ?= python3
+# For example TORCH=torch==2.13.0, to choose a release.
+TORCH ?= torch
+BIN := $(CURDIR)/.venv/bin
+SOURCES := pyproject.toml $(shell find autotune allocator search_spaces -type f \
+	-not -path '*/__pycache__/*' -not -path 'allocator/tests/*')
+CXX_FILES := $(shell find allocator benchmarks -name '*.[ch]pp' -o -name '*.h')
+JOBS := $(shell nproc)
+
+.PHONY: demo test test-python test-native lint speed clean
+
+demo: .venv/installed
+	$(BIN)/autotune search jobs/neox-1.4b/job.yaml
+
+test: lint test-native test-python
+
+# The tests run against the installed wheel, not the source folder.
+test-python: .venv/installed .venv/tools
+	PATH="$(BIN):$$PATH" pytest $(PYTEST_FLAGS)
+
+test-native: .venv/tools build/doctest
+	$(call cmake_build,address,-DAUTOTUNE_TESTS=ON -DAUTOTUNE_SANITIZE=address$(comma)undefined,allocator_tests)
+	build/address/allocator_tests
+	$(call cmake_build,thread,-DAUTOTUNE_TESTS=ON -DAUTOTUNE_SANITIZE=thread,allocator_tests)
+	setarch -R build/thread/allocator_tests --test-case='threads*'
+
+lint: .venv/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+speed: .venv/tools
+	$(call cmake_build,speed,-DAUTOTUNE_BENCHMARKS=ON,allocation_speed)
+	@for trace in jobs/*/trace.csv.xz; do printf '%s: ' $$trace; \
+		xzcat $$trace | build/speed/allocation_speed; done
+
+clean:
+	rm -rf .venv build
+
+comma := ,
+cmake_build = PATH="$(BIN):$$PATH"; cmake -S allocator -B build/$(1) -G Ninja --log-level=WARNING \
+	-DAUTOTUNE_WERROR=ON -DCMAKE_PREFIX_PATH=$(CURDIR)/build/doctest/usr $(2) \
+	&& cmake --build build/$(1) -j $(JOBS) --target $(3) -- --quiet
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q build '$(TORCH)'
+	touch $@
+
+# `build` makes the sdist, and then the wheel from the sdist.
+.venv/installed: .venv/created $(SOURCES)
+	rm -rf build/dist
+	$(BIN)/pyproject-build --outdir build/dist >.venv/build.log || { cat .venv/build.log; exit 1; }
+	$(BIN)/pip install -q --force-reinstall --no-deps build/dist/*.whl
+	$(BIN)/pip install -q build/dist/*.whl
+	touch $@
+
+.venv/tools: pyproject.toml | .venv/installed
+	$(BIN)/pip install -q "$$(ls build/dist/*.whl)[dev]"
+	touch $@
+
+# Uses the system's doctest, or else unpacks Debian's package here, which needs no root.
+APT := -o Dir::State::Lists=$(CURDIR)/build/apt -o Dir::Cache=$(CURDIR)/build/apt -qq
+build/doctest:
+	mkdir -p build/apt/partial
+	test -e /usr/include/doctest/doctest.h || (cd build/apt && apt-get $(APT) update \
+		&& apt-get $(APT) download doctest-dev && dpkg -x doctest-dev*.deb ../doctest) \
+		|| { echo "Install doctest, the C++ test framework, and try again."; exit 1; }
+	mkdir -p $@

@@ -1,0 +1,1 @@
+"""Checks what this machine can do, by doing it."""

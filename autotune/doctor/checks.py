@@ -1,0 +1,143 @@
+"""Runs the probes, and says what each result means for a search."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import pynvml
+from pydantic import BaseModel
+
+from autotune.doctor import prices
+from autotune.errors import JobBroken
+from autotune.runtime.adapter_build import find_compiler
+from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune.trials.machine import visible_gpus
+from autotune.trials.secrets import redact
+from autotune.units import format_size
+
+_TIMEOUT_SECONDS = 300
+_MEMORY_KINDS = {
+    "virtual memory": "backend:vmm",
+    "memory pools": "backend:async",
+    "managed memory": "backend:managed",
+}
+_TORCH_ONLY = "A search will tune torch's own settings only."
+
+
+class Check(BaseModel):
+    name: str
+    status: Literal["ok", "failed", "skipped"]
+    detail: str
+
+
+class Examination(BaseModel):
+    format: int = 1
+    checks: list[Check] = []
+    prices_microseconds: dict[str, float] | None = None
+    bandwidth_bytes_per_second: dict[str, float] | None = None
+
+
+def examine() -> Examination:
+    """Stores the prices that it measures, for later searches."""
+    gpus = visible_gpus()
+    with ThreadPoolExecutor() as threads:
+        version = threads.submit(_probed, "torch", "", "torch_version")
+        built = _probed("adapter", _TORCH_ONLY, "build_adapter")
+        checks = [_gpu(), _driver(), version.result(), _compiler(), built, _hook()]
+        if gpus and built.status == "ok":
+            checks += threads.map(_memory_kind, _MEMORY_KINDS)
+        else:
+            checks += [_skipped(name, "a GPU and the adapter") for name in _MEMORY_KINDS]
+    if not gpus:
+        return Examination(checks=[*checks, _skipped("prices", "a GPU")])
+    try:
+        measured = _probe("measure")  # Alone, so that the GPU is idle.
+    except JobBroken as error:
+        failed = Check(name="prices", status="failed", detail=f"{error} Built-in prices apply.")
+        return Examination(checks=[*checks, failed])
+    prices.store(gpus[0].name, measured["prices"])
+    return Examination(
+        checks=[*checks, Check(name="prices", status="ok", detail=f"stored in {prices.path()}")],
+        prices_microseconds=measured["prices"],
+        bandwidth_bytes_per_second=measured["bandwidth"],
+    )
+
+
+def _python(*arguments: str, **variables: str) -> str:
+    inherited = {key: value for key, value in os.environ.items() if key not in ALLOCATOR_VARIABLES}
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", *arguments],
+            env=inherited | variables,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise JobBroken(f"no answer in {_TIMEOUT_SECONDS} s.") from error
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"ended with status {done.returncode}."]
+        raise JobBroken(redact(lines[-1]))
+    return done.stdout.strip().rpartition("\n")[2]
+
+
+def _probe(*arguments: str) -> Any:
+    return json.loads(_python("-m", "autotune.doctor.probes", *arguments))
+
+
+def _probed(name: str, consequence: str, *arguments: str) -> Check:
+    try:
+        return Check(name=name, status="ok", detail=_probe(*arguments))
+    except JobBroken as error:
+        return Check(name=name, status="failed", detail=f"{error} {consequence}".strip())
+
+
+def _memory_kind(name: str) -> Check:
+    config = _MEMORY_KINDS[name]
+    return _probed(name, f"A search will drop {config}.", "use_backend", config)
+
+
+def _skipped(name: str, needs: str) -> Check:
+    return Check(name=name, status="skipped", detail=f"needs {needs}")
+
+
+def _found(name: str, found: str | None, otherwise: str) -> Check:
+    return Check(name=name, status="ok" if found else "failed", detail=found or otherwise)
+
+
+def _gpu() -> Check:
+    cards = ", ".join(f"{gpu.name} ({format_size(gpu.card_bytes)})" for gpu in visible_gpus())
+    return _found("GPU", cards, "none. replay, diagnose and a search of a trace still work.")
+
+
+def _driver() -> Check:
+    try:
+        pynvml.nvmlInit()
+        version = pynvml.nvmlSystemGetDriverVersion()
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        version = None
+    return _found("driver", version, "no NVIDIA driver answers.")
+
+
+def _compiler() -> Check:
+    return _found("compiler", find_compiler(), "none. Install g++, or set CXX.")
+
+
+def _hook() -> Check:
+    code = "import sys; print('autotune.runtime.hook' in sys.modules)"
+    try:
+        active = _python("-c", code, AUTOTUNE_ALLOC_CONF="backend:vmm") == "True"
+    except JobBroken as error:
+        return Check(name="hook", status="failed", detail=str(error))
+    return _found(
+        "hook",
+        "AUTOTUNE_ALLOC_CONF switches the allocator on" if active else None,
+        "this interpreter does not read autotune.pth. Start jobs with `autotune run`.",
+    )

@@ -1,0 +1,4 @@
+command: >-
+  torchrun --nproc_per_node 1 train.py --output_dir {trial_dir}
+  --bf16 --per_device_train_batch_size 8 --max_steps 200 --report_to none
+steps: 20
