@@ -6,7 +6,6 @@ Those modules import their heavy parts inside the function, so that `--help` sta
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import signal
 import sys
 from types import FrameType
@@ -59,8 +58,6 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         app.command(name, context_settings=_TAKES_A_COMMAND.get(name))(getattr(module, name))
     return app

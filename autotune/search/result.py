@@ -7,8 +7,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 FORMAT = 1
+CONFIDENCE = 0.98  # Of each interval. A search looks several times, so 95% would err too often.
 
 Evidence = Literal["measured", "predicted"]
+Purpose = Literal["record", "rehearse", "confirm", "inspect", "final"]
 
 Outcome = Literal[
     "baseline",
@@ -32,7 +34,7 @@ class Verdict(BaseModel):
 
 
 class Ratio(BaseModel):
-    """Step time over that of the fastest baseline, with a 90% interval. Above 1 is slower."""
+    """Step time over that of the fastest baseline, with its interval. Above 1 is slower."""
 
     estimate: float
     low: float
@@ -66,6 +68,9 @@ class Baselines(BaseModel):
     expandable: Candidate
     current: Candidate | None = None  # The user's own setting, where it is neither of those.
 
+    def all(self) -> list[Candidate]:
+        return [candidate for _, candidate in self if candidate]
+
 
 class Screened(BaseModel):
     """One replayed configuration, at its worst rank. Every figure is predicted."""
@@ -83,7 +88,7 @@ class Trial(BaseModel):
     """One run of the job."""
 
     name: str
-    purpose: Literal["record", "rehearse", "confirm", "inspect", "final"]
+    purpose: Purpose
     config: str
     status: str  # A trials.records.Status.
     reason: str = ""
@@ -137,8 +142,10 @@ class SearchResult(BaseModel):
     gpus: int = 0
     max_slowdown: float = 0.01
     min_gain: float = 0.005
+    confidence: float = CONFIDENCE
     memory_limit_bytes: int | None = None
     smallest_limit_bytes: int | None = None  # When nothing fits: the limit that would do.
+    seeded: bool | None = None  # Whether repeated runs asked for the same sizes.
     steps_seen: int = 0
     resumed_trials: int = 0
     mlflow: Tracking = Tracking()
@@ -149,3 +156,6 @@ class SearchResult(BaseModel):
     knobs: list[KnobEffect] = []
     configs_screened: int = 0
     screened: list[Screened] = []
+
+    def candidates(self) -> list[Candidate]:
+        return [*self.baselines.all(), *self.finalists]

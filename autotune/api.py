@@ -1,0 +1,82 @@
+"""Autotune from Python. Each function does what the command of its name does, and raises the
+errors of `autotune.errors` where the command would exit with their codes.
+
+Heavy libraries are imported by the function that needs them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from autotune import configs, traces
+from autotune import replay as replaying
+from autotune.errors import NothingFits
+from autotune.units import parse_size
+
+if TYPE_CHECKING:
+    from autotune.diagnosis import Diagnosis
+    from autotune.search.result import SearchResult
+    from autotune.search.verifying import Verification
+
+__all__ = ["diagnose", "replay", "search", "verify"]
+
+
+def _quiet(_line: str) -> None:
+    pass
+
+
+def search(
+    job: str | Path,
+    out: str | Path | None = None,
+    *,
+    ray_address: str | None = None,
+    tracking_uri: str | None = None,
+    progress: Callable[[str], None] = _quiet,
+) -> SearchResult:
+    """Searches, or resumes. The result is the content of result.json."""
+    from autotune import jobfile
+    from autotune.search.pipeline import run_search
+
+    folder = None if out is None else Path(out)
+    result = run_search(jobfile.load(job), folder, ray_address, tracking_uri, progress)
+    if result.best is None:
+        raise NothingFits(result.verdict.headline)
+    return result
+
+
+def replay(
+    trace: str | Path, config: str, capacity: str | int | None = None
+) -> replaying.ReplayResult:
+    from autotune.doctor import prices
+
+    loaded = traces.load(Path(trace))
+    parsed = configs.parse(config, loaded.torch_version)
+    return replaying.replay(loaded, parsed, _bytes(capacity), prices.load())
+
+
+def diagnose(trace: str | Path, capacity: str | int | None = None) -> Diagnosis:
+    from autotune import diagnosis
+
+    loaded = traces.load(Path(trace), need_history=False)
+    return diagnosis.diagnose(loaded, capacity_bytes=_bytes(capacity))
+
+
+def verify(
+    folder: str | Path,
+    *,
+    job: str | Path | None = None,
+    ray_address: str | None = None,
+    progress: Callable[[str], None] = _quiet,
+) -> Verification:
+    """A regression is no error here: see the result's `ok` and `regressions`."""
+    from autotune.search import verifying
+    from autotune.search.folder import RunFolder
+
+    job_file = None if job is None else Path(job)
+    return verifying.verify(RunFolder(Path(folder)), job_file, ray_address, progress)
+
+
+def _bytes(size: str | int | None) -> int | None:
+    return None if size is None else parse_size(size)

@@ -1,0 +1,32 @@
+"""`autotune ui`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def ui(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[RUN_FOLDER]", help="Default: ./autotune-runs.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 5000,
+) -> None:
+    """Serve MLflow's pages for your searches, on this machine only."""
+    from autotune.search.folder import DEFAULT_ROOT, RESULT, RunFolder
+    from autotune.tracking import DATABASE, ui
+    from autotune.tracking.server import sqlite_path
+
+    folder = folder or DEFAULT_ROOT
+    database, experiment_id = folder / DATABASE, None
+    if (folder / RESULT).exists():
+        where = RunFolder(folder).result().mlflow
+        experiment_id = where.experiment_id
+        if where.tracking_uri.startswith("http"):
+            print(f"This search is on a server: {ui.link(where.tracking_uri, experiment_id)}")
+            return
+        if not database.exists():
+            database = sqlite_path(where.tracking_uri) or database
+    ui.serve(database, port, experiment_id)

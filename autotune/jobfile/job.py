@@ -1,0 +1,188 @@
+"""The job file: what to run, and what the search may spend on it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, WithJsonSchema
+from pydantic.json_schema import SkipJsonSchema
+
+from autotune import configs
+from autotune.errors import BadInput
+from autotune.jobfile import space as spaces
+from autotune.jobfile import tree
+from autotune.jobfile.tree import Node
+from autotune.runtime.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
+from autotune.units import parse_duration, parse_fraction, parse_size
+
+
+def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, str):
+            raise ValueError("expected one value, not a list or a mapping.")
+        try:
+            return parse(value)
+        except BadInput as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(convert)
+
+
+def _whole_number(text: str) -> int:
+    # `1.000` is one in some countries and a thousand in others.
+    if not re.fullmatch(r"[+-]?[0-9][0-9_]{0,17}(\.0{1,2})?([eE]\+?[0-9])?", text.strip()):
+        raise ValueError(f"expected a whole number such as 40, not `{text[:40]}`.")
+    digits, _, power = text.replace("_", "").lower().partition("e")
+    return int(digits.partition(".")[0]) * 10 ** int(power or 0)
+
+
+_QUANTITY = WithJsonSchema({"type": ["string", "number"]})
+_SCALAR = {"type": ["string", "number", "boolean"]}
+
+Count = Annotated[int, _from_text(_whole_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), _from_text(parse_fraction), _QUANTITY]
+Size = Annotated[int, Field(gt=0), _from_text(parse_size), _QUANTITY]
+Seconds = Annotated[float, Field(gt=0), _from_text(parse_duration), _QUANTITY]
+Word = Annotated[str, WithJsonSchema(_SCALAR)]
+
+
+class Budget(BaseModel, extra="forbid"):
+    replays: Count = Field(default=300, ge=1, le=100_000, description="Configurations to screen.")
+    trials: Count = Field(
+        default=15, ge=1, le=1000, description="Runs of the job, all kinds counted."
+    )
+    time: Seconds = Field(default=1800.0, description="When to stop starting runs, such as 1h30m.")
+
+
+class Job(BaseModel, extra="forbid", title="Autotune job"):
+    """Needs `command` or `trace`. Paths are relative to the file."""
+
+    command: str | list[Word] | None = Field(
+        None, description="The training command. {trial_dir} becomes a scratch folder."
+    )
+    trace: Path | None = Field(None, description="A trace or snapshot, used without a GPU.")
+    steps: Count = Field(40, ge=1, le=1_000_000, description="Optimizer steps in each run.")
+    space: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = Field(
+        "default", description="A bundled space (default, torch, pinned), a path, or inline."
+    )
+    max_slowdown: Fraction = Field(0.01, description="Against the fastest baseline that fits.")
+    min_gain: Fraction = Field(0.005, description="What a bundled backend must save over torch.")
+    memory_limit: Size | None = Field(None, description="Tune for a card of this size.")
+    gpus: Count = Field(1, ge=0, le=64, description="GPUs for each run. 0 rehearses on the CPU.")
+    seed: Annotated[Count, Field(ge=0, lt=2**32)] | None = Field(
+        None, description="Seeds Python, NumPy and torch before the job starts."
+    )
+    env: dict[str, Word] = Field({}, description="Environment variables for the job.")
+    budget: Budget = Field(Budget(), description="What the search may spend.")
+    format: Count = Field(1, description="The version of this file's format.")
+    path: SkipJsonSchema[Path]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def name(self) -> str:
+        return (self.folder.name or "job") if self.path.stem == "job" else self.path.stem
+
+    @property
+    def command_line(self) -> str | None:
+        return shlex.join(self.command) if isinstance(self.command, list) else self.command
+
+    @property
+    def trial_env(self) -> dict[str, str]:
+        return {key: value for key, value in self.env.items() if key not in ALLOCATOR_VARIABLES}
+
+    def current_config(self) -> configs.Config:
+        """The setting that the job would get today, from its `env` or else from this shell."""
+        is_own = self.env != self.trial_env
+        return config_in(
+            self.env if is_own else os.environ,
+            f"{self.path}, `env`" if is_own else "The environment",
+        )
+
+
+def config_in(variables: Mapping[str, str], place: str) -> configs.Config:
+    """Our variable counts unless it is empty. Torch's older one wins over its newer, even then."""
+    torch_names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    names = (CONFIG_VARIABLE,) if variables.get(CONFIG_VARIABLE) else torch_names
+    name = next((name for name in names if name in variables), "")
+    try:
+        return configs.parse(variables.get(name) or configs.DEFAULT)
+    except BadInput as error:
+        raise BadInput(f"{place}: {name}: {error}") from None
+
+
+def load(path: str | Path) -> Job:
+    """Read a job file. Its `space` comes back as a Space, and its paths absolute."""
+    path = Path(path)
+    root = tree.read(path)
+    if isinstance(root.value, dict) and "format" in root.value:
+        spaces.check_version(root.value["format"], "job file")
+    given = root.fields([key for key in Job.model_fields if key != "path"], "key")
+    nodes = {key: node for key, node in given.items() if node.value is not None}
+    if not {"command", "trace"} & set(nodes):
+        raise root.error("a job needs `command`, `trace` or both.")
+    values = {key: node.plain() for key, node in nodes.items()}
+    folder = path.absolute().parent.resolve()
+    if "budget" in nodes:
+        limits = nodes["budget"].fields(Budget.model_fields, "budget key")
+        values["budget"] = {k: node.plain() for k, node in limits.items() if node.value is not None}
+        nodes |= {f"budget.{key}": node for key, node in limits.items()}
+    if "command" in nodes:
+        values["command"] = _command(nodes["command"])
+    if "env" in nodes:
+        values["env"] = _env(nodes["env"])
+    if "trace" in nodes:
+        values["trace"] = _trace(nodes["trace"], folder)
+    values["space"] = spaces.load(nodes.get("space", Node("default", str(path), 1)), folder)
+    try:
+        return Job(**values, path=folder / path.name)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise nodes.get(key, root).error(f"`{key}`: {cause.rstrip('.')}.") from None
+
+
+def _command(node: Node) -> str | list[str]:
+    if isinstance(node.value, str) and node.value.strip():
+        return node.value.strip()
+    if isinstance(node.value, list) and node.value:
+        # Without quotes, YAML reads {trial_dir} as a mapping.
+        words = ["{trial_dir}" if word == {"trial_dir": None} else word for word in node.plain()]
+        if all(isinstance(word, str) for word in words):
+            return words
+    raise node.error("`command` must be a line of text, or a list of words.")
+
+
+def _env(node: Node) -> dict[str, str]:
+    if not isinstance(node.value, dict):
+        raise node.error("`env` takes `NAME: value` lines.")
+    for name, entry in node.value.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise entry.error("a variable's name holds letters, digits and `_`, then `: `.")
+        if not isinstance(entry.value, str):
+            raise entry.error(f'`{name}` needs text as its value. Use quotes, or "" for none.')
+    return node.plain()
+
+
+def _trace(node: Node, folder: Path) -> Path:
+    if not isinstance(node.value, str):
+        raise node.error("`trace` must be one path.")
+    path = folder / os.path.expanduser(node.value.strip())  # noqa: PTH111 (never raises)
+    if not path.is_file():
+        raise node.error(f"the trace {path} does not exist.")
+    return path
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Job.model_json_schema()
+    del schema["required"]
+    schema["anyOf"] = [{"required": ["command"]}, {"required": ["trace"]}]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -1,0 +1,125 @@
+"""The run folder: the one place where a search keeps what it knows."""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from autotune.errors import BadInput
+from autotune.files import check_format, read_text, write_atomic
+from autotune.search.result import FORMAT, SearchResult
+
+T = TypeVar("T")
+
+DEFAULT_ROOT = Path("autotune-runs")
+RESULT = "result.json"
+EXPORTS = {"env": "best.env", "shell": "best.sh"}
+REPORT = "report.html"
+STUDY = "study.log"
+TRIALS = "trials"
+TRACES = "trace"
+
+_MANIFEST = "run.json"
+_OURS = (RESULT, *EXPORTS.values(), REPORT, STUDY, TRIALS, TRACES, "replays.json", _MANIFEST)
+_MAX_BYTES = 256 * 2**20
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.search_id = ""
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock when its holder dies, so none is ever stale."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise BadInput(f"{self.path} is not a folder. Choose another with --out.") from None
+        with (self.path / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BadInput(
+                    f"Another search is using {self.path}. Wait for it, or choose another folder "
+                    "with --out."
+                ) from None
+            yield
+
+    def claim(self, fingerprint: Mapping[str, str]) -> str | None:
+        """Resumes a search with this fingerprint, or sets the old one aside and says why."""
+        manifest = self.read(_MANIFEST)
+        if manifest is None:
+            if clash := next((name for name in _OURS if os.path.lexists(self.path / name)), None):
+                raise BadInput(
+                    f"{self.path} holds a `{clash}` that no search wrote. Choose another folder "
+                    "with --out."
+                )
+            return self.start(fingerprint)
+        old = self.parse(_MANIFEST, dict[str, str], manifest.get("fingerprint"))
+        if changed := [
+            key for key in {**old, **fingerprint} if old.get(key) != fingerprint.get(key)
+        ]:
+            return self.start(fingerprint, f"The {' and the '.join(changed)} changed")
+        self.search_id = self.parse(_MANIFEST, str, manifest.get("search_id"))
+        return None
+
+    def start(self, fingerprint: Mapping[str, str], why: str = "") -> str | None:
+        note = None
+        # The manifest moves last, so that a move cut short is finished by the next search.
+        if present := [name for name in _OURS if (self.path / name).exists()]:
+            names = (self.path / f"earlier-{number}" for number in itertools.count(1))
+            aside = next(path for path in names if not path.exists())
+            aside.mkdir()
+            for name in present:
+                (self.path / name).rename(aside / name)
+            note = f"{why}, so this search starts afresh. The old one is now in {aside}."
+        self.search_id = uuid.uuid4().hex
+        self.write(_MANIFEST, {"search_id": self.search_id, "fingerprint": dict(fingerprint)})
+        return note
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(read_text(path, _MAX_BYTES))
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(name, str(error)) from None
+        if not isinstance(content, dict) or "format" not in content:
+            raise self._damaged(name, "it has no format version")
+        check_format(content["format"], FORMAT, str(path))
+        return content
+
+    def parse(self, name: str, kind: type[T], content: object) -> T:
+        try:
+            return TypeAdapter(kind).validate_python(content)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            raise self._damaged(
+                name, f"{'.'.join(map(str, error['loc']))} {error['msg']}"
+            ) from None
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_atomic(self.path / name, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+
+    def result(self) -> SearchResult:
+        content = self.read(RESULT)
+        if content is None:
+            raise BadInput(f"{self.path} holds no finished search: it has no {RESULT}.")
+        return self.parse(RESULT, SearchResult, content)
+
+    def _damaged(self, name: str, cause: str) -> BadInput:
+        return BadInput(
+            f"{self.path / name} is damaged, or is not ours: {cause.strip()}. Move it away, or "
+            "search into another folder with --out."
+        )

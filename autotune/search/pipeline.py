@@ -1,0 +1,119 @@
+"""A whole search, from a job to its run folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from autotune import export, report, traces, tracking
+from autotune.errors import JobBroken
+from autotune.files import write_atomic
+from autotune.jobfile import Job
+from autotune.search import fingerprint, measuring, predicting, studies
+from autotune.search.folder import DEFAULT_ROOT, EXPORTS, REPORT, RESULT, STUDY, RunFolder
+from autotune.search.mirrored import as_runs
+from autotune.search.result import SearchResult, Tracking
+from autotune.search.runs import Runs, SetupChanged
+from autotune.search.stages import Search
+from autotune.search.summary import summarise
+from autotune.traces import Trace
+from autotune.trials import guards, machine
+from autotune.trials.cluster import Cluster
+
+Mode = Literal["measure", "rehearse", "predict"]
+Say = Callable[[str], None]
+
+
+def mode_of(job: Job, has_cluster: bool) -> Mode:
+    if job.command and job.gpus == 0:
+        return "rehearse"
+    if job.command and (has_cluster or machine.local_gpus()):
+        return "measure"
+    if job.trace is None:
+        raise JobBroken(
+            f"{job.path}: there is no GPU here, and the job has no `trace` to predict from. Add "
+            "one, search on a machine with a GPU, or name a cluster with --ray-address."
+        )
+    return "predict"
+
+
+def check(job: Job, mode: Mode) -> Trace | None:
+    """Finds bad input before anything starts. Returns the job's trace, if it will be used."""
+    job.current_config()
+    if job.command and mode != "predict":
+        guards.check_command(job.command, job.folder)
+    if mode == "measure" or job.trace is None:
+        return None
+    trace = traces.load(job.trace)
+    if mode == "predict":
+        job.space.for_torch(trace.torch_version)
+    return trace
+
+
+def folder_of(job: Job, out: Path | None) -> RunFolder:
+    return RunFolder(out or DEFAULT_ROOT / job.name)
+
+
+def run_search(
+    job: Job,
+    out: Path | None = None,
+    ray_address: str | None = None,
+    tracking_uri: str | None = None,
+    say: Say = lambda _line: None,
+    cluster: Callable[[], Cluster] | None = None,
+) -> SearchResult:
+    """`cluster` makes the Cluster, where that is not simply the one at `ray_address`."""
+    mode = mode_of(job, bool(ray_address or cluster))
+    trace = check(job, mode)
+    folder = folder_of(job, out)
+    uri = tracking.choose_uri(tracking_uri, folder.path if out else folder.path.parent)
+    gpus = machine.local_gpus() if mode == "measure" and not ray_address else []
+    marks = fingerprint.of(job, trace.digest if trace else None, gpus)
+
+    def attempt() -> SearchResult:
+        with Runs(job, folder, cluster or (lambda: Cluster(ray_address, job.gpus)), say) as runs:
+            search = Search(job, folder, runs, say, job.current_config().text)
+            search.traces = [trace] if trace else []
+            if mode == "rehearse":
+                predicting.rehearse(search)
+            if mode != "measure":
+                predicting.predict(search)
+            standing = measuring.measure(search) if mode == "measure" else None
+        result = summarise(search, standing)
+        _publish(search, result, uri)
+        return result
+
+    with folder.locked():
+        if note := folder.claim(marks):
+            say(note)
+        try:
+            return attempt()
+        except SetupChanged as change:
+            say(folder.start(marks, str(change)) or "")
+            return attempt()
+
+
+def _publish(search: Search, result: SearchResult, uri: str) -> None:
+    """The folder is complete before MLflow is tried, and again after it."""
+    folder = search.folder
+    for form, name in EXPORTS.items():
+        if result.apply:
+            write_atomic(folder.path / name, export.render(result.apply.variables, form))
+        else:
+            (folder.path / name).unlink(missing_ok=True)
+    result.mlflow = Tracking(tracking_uri=tracking.without_password(uri))
+    folder.write(RESULT, result.model_dump())
+    studies.save(search.studies, folder.path / STUDY)
+    search.say("Writing the report and the MLflow runs.")
+    write_atomic(folder.path / REPORT, report.render(result.model_dump(), search.traces))
+    try:
+        mirror = tracking.Mirror(uri)
+        result.mlflow.experiment_id = mirror.experiment_id
+        result.mlflow.run_id = mirror.parent(folder.search_id, result.name)
+        folder.write(RESULT, result.model_dump())
+        files = [folder.path / name for name in (*EXPORTS.values(), RESULT, REPORT)]
+        mirror.sync(result.mlflow.run_id, as_runs(result), [p for p in files if p.exists()])
+    except tracking.Unreachable as error:
+        result.warnings.append(f"{error} Nothing is lost: run the same command again to sync.")
+        folder.write(RESULT, result.model_dump())

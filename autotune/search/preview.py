@@ -1,0 +1,88 @@
+"""What a search would do, and what that would cost. It starts nothing and writes nothing."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from autotune import configs, replay, traces, tracking
+from autotune.jobfile import Job
+from autotune.search import pipeline
+from autotune.search.runs import FINAL_STEPS_FACTOR
+from autotune.trials.secrets import redact
+
+
+class Preview(BaseModel):
+    mode: pipeline.Mode
+    evidence: str
+    command: str | None
+    steps: int
+    gpus: int
+    space_size: int
+    backends: list[str]
+    max_replays: int
+    max_runs: int
+    max_seconds: float
+    screening_seconds: float | None  # Estimates, where the job has a trace to make them from.
+    stepping_seconds: float | None
+    run_folder: str
+    tracking_uri: str
+
+    def lines(self) -> list[str]:
+        screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
+        stepping = ""
+        if self.stepping_seconds:
+            stepping = f", about {self.stepping_seconds / 60:.1f} min plus start-ups"
+        runs = {
+            "measure": f"at most {self.max_runs}, of {self.steps} steps on {self.gpus} GPU(s) each"
+            f"{stepping}: record, confirm, final",
+            "rehearse": f"one rehearsal of {self.steps} steps, on no GPU",
+            "predict": "none: memory is predicted from the trace",
+        }
+        return [
+            f"Command:  {self.command or 'none'}",
+            f"Space:    {self.space_size} combinations of {', '.join(self.backends)}",
+            f"Replays:  at most {self.max_replays}{screening}",
+            f"Runs:     {runs[self.mode]}",
+            f"Time:     no confirming run starts after {self.max_seconds / 60:g} min",
+            f"Result:   {self.evidence}, in {self.run_folder}",
+            f"MLflow:   {self.tracking_uri}",
+        ]
+
+
+def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None) -> Preview:
+    """A job without a trace is planned for a GPU, whether or not this machine has one."""
+    mode = pipeline.mode_of(job, bool(ray_address) or job.trace is None)
+    trace = pipeline.check(job, mode) or (traces.load(job.trace) if job.trace else None)
+    folder = pipeline.folder_of(job, out).path
+    replays = min(job.budget.replays, job.space.size + 2)
+    runs = {"measure": job.budget.trials, "rehearse": 1, "predict": 0}[mode]
+    screening_seconds = stepping_seconds = None
+    if trace:
+        each = replay.replay(trace, configs.parse("backend:vmm")).replay_seconds
+        screening_seconds = math.ceil(each * replays / len(os.sched_getaffinity(0)))
+    if trace and trace.steps and mode == "measure":
+        steps = job.steps * (runs - 1 + FINAL_STEPS_FACTOR)
+        later = trace.step_seconds[trace.steps // 2 :]
+        stepping_seconds = steps * sum(later) / len(later)
+    return Preview(
+        mode=mode,
+        evidence="measured" if mode == "measure" else "predicted",
+        command=job.command_line and redact(job.command_line, job.env),
+        steps=job.steps,
+        gpus=job.gpus,
+        space_size=job.space.size,
+        backends=list(dict.fromkeys(branch.backend for branch in job.space.branches)),
+        max_replays=replays,
+        max_runs=runs,
+        max_seconds=job.budget.time,
+        screening_seconds=screening_seconds,
+        stepping_seconds=stepping_seconds,
+        run_folder=str(folder),
+        tracking_uri=tracking.without_password(
+            tracking.choose_uri(uri, folder if out else folder.parent)
+        ),
+    )

@@ -1,0 +1,74 @@
+"""Where MLflow keeps its runs, and how to talk to it without waiting or calling out."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from autotune.errors import AutotuneError, JobBroken
+
+DATABASE = "mlflow.db"
+
+# MLflow reads some of these once, on import.
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+# Left alone, the first call to a server that is down takes four minutes.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+_PASSWORD = re.compile(r"(://[^/:@]*):(.*)@")
+_SQLITE = "sqlite:///"
+
+
+class Unreachable(JobBroken):
+    """MLflow did not do what it was asked."""
+
+
+def choose_uri(given: str | None, folder: Path) -> str:
+    return given or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(folder / DATABASE)
+
+
+def sqlite_uri(path: Path) -> str:
+    return _SQLITE + re.sub(r"[%?#]", lambda match: quote(match[0]), str(path.absolute()))
+
+
+def sqlite_path(uri: str) -> Path | None:
+    return Path(unquote(uri.removeprefix(_SQLITE))).absolute() if uri.startswith(_SQLITE) else None
+
+
+def without_password(uri: str) -> str:
+    return _PASSWORD.sub(r"\1@", uri)
+
+
+@contextmanager
+def session(uri: str) -> Iterator[None]:
+    """Import and call MLflow inside this. The caller's environment is put back afterwards."""
+    before = dict(os.environ)
+    os.environ.update(_IMPATIENT | before | QUIET)
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # Its retries quote the URI.
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except AutotuneError:
+        raise
+    except Exception as error:  # Its stores raise whatever their drivers do.
+        cause = str(error).strip().partition("\n")[0]
+        if password := _PASSWORD.search(uri):
+            cause = cause.replace(password[2], "***").replace(unquote(password[2]), "***")
+        where = without_password(uri)
+        raise Unreachable(f"MLflow at {where} failed: {cause[:200].rstrip('.')}.") from None
+    finally:
+        logging.disable(disabled)
+        for name in {*_IMPATIENT, *QUIET}:
+            os.environ.pop(name)
+            os.environ.update({name: before[name]} if name in before else {})
