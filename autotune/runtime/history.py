@@ -66,6 +66,10 @@ def rows(
             while pending and pending[0].calls <= calls:
                 yield _mark_row(pending.popleft())
             calls += 1
+        elif action == "free_completed" and not _completes_at_once(history, index - 1):
+            # A waiting free completes inside the next request or `empty_cache`, so in its step.
+            while pending and pending[0].calls <= calls and pending[0].op == "s":
+                yield _mark_row(pending.popleft())
         if action == "alloc":
             stream = streams.setdefault(entry["stream"], len(streams))
             block = live[entry["addr"]] = next(ids)
@@ -91,7 +95,7 @@ def _mark_row(mark: Mark) -> Row:
 
 
 def _completes_at_once(history: Sequence[Entry], index: int) -> bool:
-    if index + 1 == len(history):
+    if index + 1 == len(history) or history[index]["action"] != "free_requested":
         return False
     following = history[index + 1]
     return following["action"] == "free_completed" and following["addr"] == history[index]["addr"]

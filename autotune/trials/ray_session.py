@@ -136,9 +136,7 @@ def _session(problem: str, **options: Any) -> Iterator[None]:
 
 def _reread_environment() -> None:
     """Ray keeps what it read at its import, or for an earlier session of this process."""
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader, Config
+    from ray._private import authentication_test_utils, ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = os.environ.get(_BEYOND_LOOPBACK) not in ("0", "false")
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+    authentication_test_utils.reset_auth_token_state()

@@ -35,6 +35,12 @@ def test_marks_land_after_their_count_of_calls():
     assert short(entries, marks) == "e a0 f0 s a1 e f1 s"
 
 
+def test_a_waiting_free_completes_in_the_next_step_but_before_empty_cache():
+    entries = [entry("alloc", 1), entry("free_requested", 1), entry("snapshot")]
+    entries += [entry("free_completed", 1), entry("alloc", 2)]
+    assert short(entries, [Mark(2, "s", 10), Mark(2, "e")]) == "a0 d0 s f0 e a1"
+
+
 def test_a_history_that_ends_in_failure_ends_with_the_failed_request():
     survived = [entry("oom", size=9), entry("alloc", 1, 100)]
     entries = [*survived, entry("oom", size=700), *free(1)]

@@ -67,7 +67,9 @@ side = torch.cuda.Stream()
 while True:
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
-    block(10).record_stream(side)
+    shared, own = block(10), block(2)
+    shared.record_stream(side)
+    del shared, own
     torch.cuda.synchronize()
     mark_step()
 """
@@ -78,7 +80,7 @@ while True:
     rows = (
         lzma.decompress((tmp_path / "trial" / "trace-0.csv.xz").read_bytes()).decode().split("\n")
     )
-    assert "".join(row[:1] for row in rows[1:]).lstrip("m") == "afe" + "ads" + "fads" * 2
+    assert "".join(row[:1] for row in rows[1:]).lstrip("m") == "afe" + "aadfs" + "faadfs" * 2
 
 
 def test_a_setting_that_the_script_overwrites_is_read_back(tmp_path):

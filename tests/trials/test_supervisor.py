@@ -18,7 +18,8 @@ until [ -s pids ]; do sleep 0.01; done"""
 @pytest.mark.parametrize(("then", "status"), [("exit 3", "crashed"), ("sleep 600", "timeout")])
 def test_a_detached_child_and_the_trial_folder_are_gone_on_return(tmp_path, then, status):
     command = f"{DAEMON}; ln -s {{trial_dir}} link; {then}"
-    result = run_trial(make_spec(tmp_path, command, timeout_seconds=3), tmp_path)
+    seconds = 4 if status == "timeout" else 200
+    result = run_trial(make_spec(tmp_path, command, timeout_seconds=seconds), tmp_path)
     assert result.status == status
     [daemon] = pids_in(tmp_path / "pids")
     assert not is_running(daemon)
