@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -65,10 +66,8 @@ def _print(console: Console, result: Diagnosis) -> None:
 
 def _sections(result: Diagnosis) -> dict[str, list[tuple[int, str]]]:
     split = result.split
-    largest_first = sorted(
-        ((one, step.step) for step in result.temporaries for one in step.largest[:1]),
-        key=lambda entry: -entry[0].total_bytes,
-    )
+    temporaries = Counter(one for step in result.temporaries for one in step.largest[:1])
+    largest_first = sorted(temporaries.items(), key=lambda entry: -entry[0].total_bytes)
     return {
         f"Reserved under {result.config} ({result.evidence})": [
             (split.live_bytes, "live tensors"),
@@ -83,6 +82,7 @@ def _sections(result: Diagnosis) -> dict[str, list[tuple[int, str]]]:
             (group.total_bytes, group.label) for group in result.largest_at_peak[:_LISTED]
         ],
         "Largest temporary of a step": [
-            (one.total_bytes, f"step {step} {one.source}") for one, step in largest_first[:_LISTED]
+            (one.total_bytes, f"in {steps} of {len(result.temporaries)} steps {one.source}")
+            for one, steps in largest_first[:_LISTED]
         ],
     }

@@ -5,13 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from autotune import configs, traces
 from autotune import replay as replaying
-from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.units import format_size, parse_size
 
@@ -42,6 +38,8 @@ def replay(
     as_json: JsonOption = False,
 ) -> None:
     """Predict the memory that configurations would reserve for a trace. Needs no GPU."""
+    from autotune.doctor import prices
+
     texts = config or list(replaying.USUAL_CONFIGS)
     capacity_bytes = parse_capacity(capacity)
     for text in texts:  # Before a long file is read.
@@ -69,24 +67,15 @@ def parse_capacity(text: str | None) -> int | None:
 
 
 def _print_table(trace: traces.Trace, results: list[replaying.ReplayResult]) -> None:
-    figures = ("Reserved", "Efficiency", "Slowdown", "Retries")
-    table = Table(
-        Column("Configuration", overflow="fold"),
-        *(Column(name, justify="right", no_wrap=True) for name in figures),
-        box=None,
-        pad_edge=False,
-    )
-    for result in results:
-        slowdown = result.predicted_slowdown
-        table.add_row(
-            Text(result.config),
-            "out of memory" if result.oom else format_size(result.peak_reserved_bytes),
-            "-" if result.oom else f"{result.efficiency:.1%}",
-            "-" if slowdown is None else f"{slowdown:.2%}",
-            str(result.retries),
-        )
+    """The configuration comes last and is never wrapped, so that it can be copied."""
     print(
         f"{trace.events:,} events in {trace.steps:,} steps request "
         f"{format_size(trace.peak_requested_bytes)} at their peak. Predicted:"
     )
-    Console(highlight=False).print(table)
+    row = "{:>13}  {:>10}  {:>8}  {:>7}  {}".format
+    print(row("Reserved", "Efficiency", "Slowdown", "Retries", "Configuration"))
+    for result in results:
+        reserved = "out of memory" if result.oom else format_size(result.peak_reserved_bytes)
+        efficiency = "-" if result.oom else f"{result.efficiency:.2%}"
+        slowdown = "-" if result.predicted_slowdown is None else f"{result.predicted_slowdown:.2%}"
+        print(row(reserved, efficiency, slowdown, result.retries, result.config))

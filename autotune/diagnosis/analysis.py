@@ -80,11 +80,17 @@ def _summary(trace: Trace, reserved_bytes: int, max_gain: float) -> str:
     held = f"Tensors hold {format_size(trace.peak_requested_bytes)}"
     if not trace.events:
         return f"{held} of the {format_size(reserved_bytes)} reserved at this moment."
-    return (
+    summary = (
         f"{held} at their peak, and the allocator reserves {format_size(reserved_bytes)}. "
         f"No allocator can win more than {format_size(reserved_bytes - trace.peak_requested_bytes)}"
         f" ({max_gain:.1%})."
     )
+    if trace.steps < growth.LEAST_STEPS:
+        summary += (
+            f" Growth was not checked: that takes {growth.LEAST_STEPS} optimizer steps, "
+            f"and the trace has {trace.steps}."
+        )
+    return summary
 
 
 def _available_bytes(trace: Trace) -> int | None:

@@ -9,6 +9,8 @@ from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.diagnosis.records import Finding
 from autotune.units import format_size
 
+LEAST_STEPS = 5  # Two of warm-up, then three rises.
+
 _LEAST_RISES = 3
 _LEAST_RISES_OF_A_FLOOR = 6
 

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from autotune import configs
 from autotune.replay import TimelinePoint, replay
 from autotune.traces import Trace
+from autotune.units import format_size
 
 Record = dict[str, Any]
 
@@ -40,19 +41,20 @@ _LINEAR_BELOW_PERCENT = 0.1
 
 def timeline(trace: Trace, compared: dict[str, Record], limit_bytes: int | None) -> Markup | None:
     unit, unit_bytes = _unit(trace.peak_requested_bytes)
-    axes = _axes("Step" if trace.steps > 1 else "Allocations and frees", f"Memory, {unit}")
+    axes = _axes(
+        "Steps completed" if trace.steps > 1 else "Allocations and frees", f"Memory, {unit}"
+    )
     unlimited = replay(trace, configs.parse(configs.DEFAULT), timeline_points=_TIMELINE_POINTS)
     rows, live_bytes, _ = np.array(unlimited.timeline).T
-    axes.fill_between(
-        _position(trace, rows), live_bytes / unit_bytes, color="#cbd5e1", lw=0, label="Live tensors"
-    )
+    label = f"Live tensors: {format_size(trace.peak_requested_bytes)}"
+    axes.fill_between(_position(trace, rows), live_bytes / unit_bytes, color="#cbd5e1", label=label)
     for role, candidate in compared.items():
         config = configs.parse(candidate["config"])
         if not config.replayable:
             continue
         result = replay(trace, config, limit_bytes, timeline_points=_TIMELINE_POINTS)
         rows, _, reserved_bytes = np.array(result.timeline or [TimelinePoint(0, 0, 0)]).T
-        outcome = "out of memory" if result.oom else f"{reserved_bytes.max() / unit_bytes:.2f}"
+        outcome = "out of memory" if result.oom else format_size(result.peak_reserved_bytes)
         axes.plot(
             _position(trace, rows),
             reserved_bytes / unit_bytes,
@@ -103,9 +105,9 @@ def screened(result: Record, compared: dict[str, Record]) -> Markup | None:
             _mark(axes, role, *place(one["predicted_slowdown"], one["predicted_reserved_bytes"]))
     axes.axvline(100 * result["max_slowdown"], label="Slowdown allowed", **_GUIDE)
     axes.set_xscale("symlog", linthresh=_LINEAR_BELOW_PERCENT)
-    axes.set_yscale("symlog", linthresh=_LINEAR_BELOW_PERCENT, linscale=0.4)
+    axes.set_yscale("symlog", linthresh=_LINEAR_BELOW_PERCENT, linscale=0.7)
     axes.set_xlim(-_LINEAR_BELOW_PERCENT / 10, 2 * axes.dataLim.x1 + _LINEAR_BELOW_PERCENT)
-    axes.set_ylim(0, 2 * axes.dataLim.y1 + _LINEAR_BELOW_PERCENT)
+    axes.set_ylim(-_LINEAR_BELOW_PERCENT / 3, 2 * axes.dataLim.y1 + _LINEAR_BELOW_PERCENT)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}%"))
     return _svg(axes, "Predicted memory against speed")
@@ -168,7 +170,15 @@ def _svg(axes: Axes, title: str) -> Markup:
     legend = dict(zip(labels, handles, strict=True))
     columns = len(legend) if len(legend) <= 4 else -(-len(legend) // 2)
     figure = cast(Figure, axes.figure)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=columns, frameon=False)
+    figure.legend(
+        legend.values(),
+        legend,
+        loc="outside upper center",
+        ncols=columns,
+        frameon=False,
+        columnspacing=1,
+        handlelength=1.2,
+    )
     buffer = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": title}):
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))

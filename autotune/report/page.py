@@ -33,7 +33,7 @@ def render(result: dict[str, Any], traces: list[Trace]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        size=lambda value: format_size(value) if value else _MISSING if value is None else "0",
+        size=lambda size_bytes: _MISSING if size_bytes is None else format_size(size_bytes),
         percent=_percent,
         seconds=_seconds,
         prose=_prose,

@@ -100,6 +100,12 @@ def test_growth_has_a_rate_a_source_and_a_deadline(tmp_path, steps):
     assert "train.py:40" in growth["message"]
 
 
+def test_a_short_trace_says_that_growth_went_unchecked(tmp_path):
+    diagnosis = diagnose(training(tmp_path, leak, steps=4))
+    assert diagnosis.findings == []
+    assert "Growth was not checked" in diagnosis.summary
+
+
 def keeping(count, size_of):
     """Each step makes a tensor, and only the last `count` are kept."""
     kept = []
