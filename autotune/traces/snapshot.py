@@ -91,13 +91,14 @@ def _metadata(snapshot: Record, history: History) -> dict[str, Any]:
 
 def _step_ends_us(snapshot: Record, device: int) -> list[int]:
     """Torch notes each optimizer step. Of several optimizers, the least often stepped counts."""
-    ends_us = defaultdict(list)
+    ends_us: dict[str, list[int]] = defaultdict(list)
     for note in reversed(records(snapshot.get("external_annotations"), "external_annotations")):
         name = text(note, "name")
         ends_step = name.startswith("Optimizer.step#") and text(note, "stage") == "END"
         if ends_step and whole(note, "device", device) == device:
             ends_us[name].append(whole(note, "time_us"))
-    return sorted(set(min(ends_us.values(), key=len))) if ends_us else []
+    fewest_us = min(ends_us.values(), key=len, default=None)
+    return sorted(set(fewest_us or []))
 
 
 def _as_csv(rows: Iterable[Row]) -> Iterator[bytes]:
