@@ -18,6 +18,7 @@ from trial_jobs import TRAINING, make_spec
 from autotune.errors import BadInput, JobBroken
 from autotune.trials.cluster import Cluster
 from autotune.trials.machine import installed_gpus
+from autotune.trials.ray_session import short_temp_folder
 
 HANG = "setsid sleep 600 & echo $! $$ >> pids; wait"
 
@@ -75,13 +76,14 @@ def test_embedded_ray_stays_on_loopback_under_a_long_tmpdir_and_starts_twice(tmp
     assert not marked(tmp_path)
 
 
-def test_a_killed_driver_leaves_nothing_behind(tmp_path):
+def test_a_killed_driver_leaves_no_process_and_no_trial_folder(tmp_path):
     command = driver(session(tmp_path, [[("hang", f"ln -s {{trial_dir}} link; {HANG}")]]))
-    with started(command, {MARK: str(tmp_path)}) as (process, _):
-        job = wait_until(lambda: pids_in(tmp_path / "pids"))
-        process.kill()
-    wait_until(lambda: not any(map(is_running, job)) and not marked(tmp_path))
-    assert not (tmp_path / "link").exists()
+    with short_temp_folder() as temp:  # For Ray's own folder, which a killed driver cannot remove.
+        with started(command, {MARK: str(tmp_path), "TMPDIR": temp}) as (process, _):
+            job = wait_until(lambda: pids_in(tmp_path / "pids"))
+            process.kill()
+        wait_until(lambda: not any(map(is_running, job)) and not marked(tmp_path))
+        assert not (tmp_path / "link").exists()
 
 
 @pytest.mark.parametrize("address", ["no port", "host:port", "127.0.0.1:0"])
