@@ -50,7 +50,7 @@ def _cells(candidate: Candidate) -> list[str]:
     reserved, ratio = candidate.peak_reserved_bytes, candidate.time_ratio
     is_measured = candidate.evidence == "measured"
     share = candidate.allocator_share if is_measured else candidate.predicted_slowdown
-    speed = f"{candidate.step_seconds * 1000:.0f} ms" if candidate.step_seconds else "-"
+    speed = f"{candidate.step_seconds * 1000:.4g} ms" if candidate.step_seconds else "-"
     if ratio and ratio.low == ratio.high:
         speed += ", fastest"
     elif ratio:

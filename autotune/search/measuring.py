@@ -118,7 +118,7 @@ def _confirm(search: Search, plan: Plan, failed_recordings: list[TrialResult]) -
 
 def _adopt(search: Search, standing: Standing) -> None:
     search.best = standing.winner()
-    usable = standing.sizes("baseline", "accepted")
+    usable = standing.sizes("baseline", "accepted", "undecided")
     native = {config: size for config, size in usable.items() if Config(config).backend == "native"}
     expandable = standing.candidates.get(EXPANDABLE)
     frugal = DEFAULT if expandable and expandable.outcome in set(BROKEN) - {"oom"} else EXPANDABLE
