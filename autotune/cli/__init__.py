@@ -6,10 +6,11 @@ Those modules import their heavy parts inside the function, so that `--help` sta
 from __future__ import annotations
 
 import importlib
+import io
 import signal
 import sys
 from types import FrameType
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -20,17 +21,6 @@ COMMANDS = ("search", "init", "diagnose", "replay", "run", "verify", "export", "
 
 # Everything after the first plain word belongs to the user's command.
 _TAKES_A_COMMAND = {"init": {"allow_interspersed_args": False}}
-
-
-class Interrupted(BaseException):
-    """A signal arrived. Like KeyboardInterrupt, it passes `except Exception`."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _interrupt(number: int, _frame: FrameType | None) -> None:
-    raise Interrupted(number)
 
 
 def _show_version(wanted: bool) -> None:
@@ -65,19 +55,29 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     """Run a command. This is the one place where errors and signals become exit codes."""
+    received = []
+
+    def interrupt(number: int, _frame: FrameType | None) -> None:
+        received.append(number)
+        raise KeyboardInterrupt  # The one exception that passes cleanly through Ray's waits.
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+        signal.signal(number, interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may hold what the locale cannot print.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(prog_name="autotune")
-    except Interrupted as interruption:
-        _leave("Interrupted. The same command goes on from here.", 128 + interruption.number)
-    except AutotuneError as error:
-        _leave(f"Error: {error}", error.exit_code)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        _leave(f"Error: {place}{error.strerror or error}", JobBroken.exit_code)
+    except BaseException as error:
+        if received:  # Whatever a library has turned the interruption into.
+            _leave("Interrupted. The same command goes on from here.", 128 + received[0])
+        if isinstance(error, AutotuneError):
+            _leave(f"Error: {error}", error.exit_code)
+        if isinstance(error, OSError):
+            place = f"{error.filename}: " if error.filename else ""
+            _leave(f"Error: {place}{error.strerror or error}", JobBroken.exit_code)
+        raise
 
 
-def _leave(message: str, code: int) -> None:
+def _leave(message: str, code: int) -> NoReturn:
     print(message, file=sys.stderr)
     sys.exit(code)

@@ -41,12 +41,20 @@ def _whole_number(text: str) -> int:
     return int(digits.partition(".")[0]) * 10 ** int(power or 0)
 
 
+def _card_size(text: str) -> int:
+    size_bytes = parse_size(text)
+    if size_bytes < 2**20 and not text.strip()[-1].isalpha():
+        raise ValueError(f"`{text}` needs a unit, as in 40GiB.")
+    return size_bytes
+
+
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
 Count = Annotated[int, _from_text(_whole_number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), _from_text(_whole_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), _from_text(parse_fraction), _QUANTITY]
-Size = Annotated[int, Field(gt=0), _from_text(parse_size), _QUANTITY]
+Size = Annotated[int, Field(gt=0), _from_text(_card_size), _QUANTITY]
 Seconds = Annotated[float, Field(gt=0), _from_text(parse_duration), _QUANTITY]
 Word = Annotated[str, WithJsonSchema(_SCALAR)]
 
@@ -74,7 +82,7 @@ class Job(BaseModel, extra="forbid", title="Autotune job"):
     min_gain: Fraction = Field(0.005, description="What a bundled backend must save over torch.")
     memory_limit: Size | None = Field(None, description="Tune for a card of this size.")
     gpus: Count = Field(1, ge=0, le=64, description="GPUs for each run. 0 rehearses on the CPU.")
-    seed: Annotated[Count, Field(ge=0, lt=2**32)] | None = Field(
+    seed: Seed | None = Field(
         None, description="Seeds Python, NumPy and torch before the job starts."
     )
     env: dict[str, Word] = Field({}, description="Environment variables for the job.")
@@ -183,6 +191,5 @@ def _trace(node: Node, folder: Path) -> Path:
 
 def json_schema() -> dict[str, Any]:
     schema = Job.model_json_schema()
-    del schema["required"]
     schema["anyOf"] = [{"required": ["command"]}, {"required": ["trace"]}]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

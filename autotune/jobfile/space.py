@@ -129,7 +129,9 @@ def check_version(node: Node, what: str) -> None:
 
 
 def _branch(backend: str, grid: Node) -> Branch:
-    fields = grid.fields(configs.option_names(backend), f"{backend} knob")
+    # cudaMallocAsync accepts torch's options, but they change nothing in it.
+    names = [] if backend == "cudaMallocAsync" else configs.option_names(backend)
+    fields = grid.fields(names, f"{backend} knob")
     knobs = {knob: _values(backend, knob, node) for knob, node in fields.items()}
     branch = Branch(backend, knobs, {knob: node.place for knob, node in fields.items()})
     if not any(map(branch.config, branch.points(10_000))):

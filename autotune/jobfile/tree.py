@@ -6,6 +6,7 @@ Here every scalar stays text until the key that it belongs to says what it means
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000  # With aliases expanded.
 
+_LAYOUT = re.compile(r"(?:^|(?<=:))[ \t]+", re.MULTILINE)
 _NULLS = {"", "~", "null", "Null", "NULL"}
 
 
@@ -67,7 +69,9 @@ class Node:
 
 
 def read(path: Path) -> Node:
-    return parse(read_text(path, MAX_BYTES), str(path))
+    """Tabs and no-break spaces that stand where YAML wants spaces count as spaces."""
+    text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
+    return parse(_LAYOUT.sub(lambda run: run[0].expandtabs(), text), str(path))
 
 
 def parse(text: str, source: str) -> Node:

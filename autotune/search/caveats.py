@@ -24,6 +24,8 @@ def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
         )
     if search.current not in search.screened:
         yield f"Your present setting, `{search.current}`, can only be compared on a GPU."
+    if search.traces[0].failed_request_bytes:
+        yield "The trace ends where the job ran out of memory. The rest of it may need more."
     if 0 < search.traces[0].steps < _FEW_STEPS:
         yield f"The trace covers {search.traces[0].steps} steps. Later ones may need more memory."
 

@@ -61,7 +61,7 @@ def _record(search: Search) -> list[TrialResult]:
     search.torch_version = search.traces[0].torch_version
     if result.status == "oom":
         search.warnings.append(
-            "Every recording ran out of memory, so predictions cover only the start of the job."
+            "Every recording ran out of memory, so screening saw only the start of the job."
         )
     return attempts
 

@@ -85,6 +85,8 @@ def run_search(
         return result
 
     with folder.locked():
+        if job.command and mode == "predict":
+            say("There is no GPU here, so memory is predicted from the job's trace.")
         if note := folder.claim(marks):
             say(note)
         try:

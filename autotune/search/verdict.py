@@ -92,7 +92,11 @@ def _gain(result: SearchResult, best: Candidate, baseline: Candidate) -> str | N
 
 def _open_question(candidate: Candidate) -> str:
     ratio = candidate.time_ratio
-    known = f", at {ratio.low:.2f} to {ratio.high:.2f} times the step time" if ratio and ratio.low < ratio.high else ""
+    known = (
+        f", at {ratio.low:.2f} to {ratio.high:.2f} times the step time"
+        if ratio and ratio.low < ratio.high
+        else ""
+    )
     return (
         f"Smaller, but not shown to be fast enough: {name(candidate.config)}, "
         f"{format_size(candidate.peak_reserved_bytes or 0)}{known}. About "

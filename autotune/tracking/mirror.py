@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.tracking.server import session, sqlite_path
+from autotune.tracking.server import session, sqlite_path, sqlite_uri
 
 EXPERIMENT = "autotune"
 
@@ -37,6 +38,8 @@ class Mirror:
         with session(uri):
             from mlflow import MlflowClient
 
+            if (database := sqlite_path(uri)) and not database.exists():
+                _create_database(database)
             self._client = MlflowClient(uri)
             self.experiment_id = self._experiment()
 
@@ -86,6 +89,18 @@ class Mirror:
             tags=[RunTag(key, value[:5000]) for key, value in entry.tags.items() if value],
         )
         self._client.set_terminated(run_id, "FAILED" if entry.failed else "FINISHED")
+
+
+def _create_database(path: Path) -> None:
+    """Its tables take seconds to make, and MLflow cannot finish a set that was left half made."""
+    from mlflow import MlflowClient
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
+        made = Path(scratch, path.name)
+        MlflowClient(sqlite_uri(made)).search_experiments()
+        if not path.exists():
+            made.replace(path)
 
 
 def download(uri: str, run_id: str, name: str, folder: Path) -> Path:

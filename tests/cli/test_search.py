@@ -1,0 +1,113 @@
+import json
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from network import assert_only_loopback, run_traced
+from processes import MARK, marked, wait_until
+from trial_jobs import PYTHON, TRAINING
+
+from autotune import api
+from autotune.errors import NothingFits
+
+SMALL = "trace: trace.csv\nspace: {vmm: {page_size: [2MiB, 64MiB]}}\n"
+REHEARSAL = f"command: {PYTHON} train.py\ngpus: 0\nsteps: 5\n{SMALL}"
+
+
+def test_the_table_and_the_line_to_type_next(searched):
+    assert re.search(r"default .* predicted *\n *expandable .*\n *winner ", searched.output)
+    line = re.search(r"Next: +(source \S+) &&", searched.output)[1]
+    shown = subprocess.check_output(
+        ["bash", "-c", f"{line} && env"], cwd=searched.folder, text=True
+    )
+    assert set((searched.out / "best.env").read_text().splitlines()) <= set(shown.splitlines())
+    assert "<html" in (searched.out / "report.html").read_text()
+
+
+def test_json_stands_alone_equals_the_file_and_shows_the_resume(searched):
+    result = json.loads(searched.run("search", "demo.yaml", "--json"))
+    assert result == json.loads((searched.out / "result.json").read_text())
+    assert (result["format"], result["evidence"]) == (1, "predicted")
+    assert result["configs_screened"] == result["resumed_trials"] == 300
+    assert result["mlflow"]["tracking_uri"].endswith("autotune-runs/mlflow.db")
+    sizes = [c["peak_reserved_bytes"] for c in (*result["baselines"].values(), result["best"]) if c]
+    assert sizes == sorted(sizes, reverse=True)
+
+
+def test_nothing_fits_exits_3_with_a_size_that_would(shell):
+    shell.write("job.yaml", SMALL + "memory_limit: 2 GiB\n")
+    error = shell.run("search", "job.yaml", "--out", "out", code=3)
+    with pytest.raises(NothingFits):
+        api.search(shell.folder / "job.yaml", shell.folder / "out")
+    shell.write("job.yaml", SMALL + f"memory_limit: {re.search(r'of (.*) would', error)[1]}\n")
+    assert api.search(shell.folder / "job.yaml", shell.folder / "out").best
+
+
+def test_bad_input_exits_2_before_anything_starts(shell):
+    shell.write("job.yaml", SMALL + "stpes: 3\n")
+    assert "job.yaml, line 3: unknown key" in shell.run("search", "job.yaml", code=2)
+    (shell.folder / "saved/checkpoint-500").mkdir(parents=True)
+    shell.write("job.yaml", SMALL + "gpus: 0\ncommand: python train.py --output_dir saved\n")
+    assert "{trial_dir}" in shell.run("search", "job.yaml", code=2)
+    assert not (shell.folder / "autotune-runs").exists()
+
+
+def test_a_dry_run_shows_the_cost_and_writes_nothing(shell):
+    shell.write("job.yaml", "command: touch ran\ntrace: trace.csv\n")
+    plan = json.loads(shell.run("search", "job.yaml", "--dry-run", "--json", "--ray-address", "x"))
+    assert (plan["mode"], plan["max_runs"], plan["max_replays"]) == ("measure", 15, 300)
+    assert plan["stepping_seconds"] == pytest.approx(15.5 * 40 * 0.4)
+    assert sorted(path.name for path in shell.folder.iterdir()) == ["job.yaml", "trace.csv"]
+
+
+def test_a_rehearsal_stays_on_loopback_and_keeps_secrets(shell):
+    shell.write("train.py", "import os; print(os.environ['MINE'])" + TRAINING)
+    shell.write("job.yaml", REHEARSAL + "env: {MINE: correct-horse}\n")
+    command = [*shell.command, "search", "job.yaml", "--json"]
+    done, calls = run_traced(command, shell.folder / "calls", cwd=shell.folder, env=shell.env)
+    assert done.returncode == 0, done.stderr
+    assert_only_loopback(calls)
+    result = json.loads(done.stdout)
+    assert (result["evidence"], result["steps_seen"]) == ("predicted", 5)
+    assert result["mlflow"]["run_id"]
+    assert not (shell.folder / "saved").exists()
+    stored = [path for path in (shell.folder / "autotune-runs").rglob("*") if path.is_file()]
+    assert not [path for path in stored if b"correct-horse" in path.read_bytes()]
+
+
+def test_a_command_that_fails_at_import_exits_4_with_its_last_lines(shell):
+    shell.write("train.py", "open('starts', 'a').write('x')\nimport no_such_module\n")
+    shell.write("job.yaml", REHEARSAL)
+    error = shell.run("search", "job.yaml", code=4)
+    log = Path(error.split("The whole log: ")[1].strip())
+    assert log.read_text().splitlines()[-1] in error
+    assert "no_such_module" in error
+    assert (shell.folder / "starts").read_text() == "x"
+
+
+def test_a_hung_job_is_ended_when_its_time_is_up(shell):
+    shell.write("job.yaml", f"command: sleep 600\ngpus: 0\nbudget: {{time: 1s}}\n{SMALL}")
+    assert "did not finish" in shell.run("search", "job.yaml", code=4)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_gives_its_exit_code_and_leaves_no_process(shell, number):
+    shell.write("job.yaml", f"command: touch started; sleep 600\ngpus: 0\n{SMALL}")
+    shell.env[MARK] = str(shell.folder)
+    with shell.start("search", "job.yaml") as process:
+        wait_until((shell.folder / "started").exists)
+        process.send_signal(number)
+        assert "Interrupted" in process.communicate()[1]
+    assert process.returncode == 128 + number
+    wait_until(lambda: not marked(shell.folder))
+
+
+def test_a_disk_that_takes_no_more_exits_4_and_the_search_resumes(shell):
+    shell.write("job.yaml", SMALL)
+    no_large_files = ["bash", "-c", 'ulimit -f 32 && exec "$@"', "bash"]
+    error = shell.run("search", "job.yaml", "--out", "out", code=4, prefix=no_large_files)
+    assert "File too large" in error
+    assert not list((shell.folder / "out").rglob("*.partial"))
+    assert json.loads(shell.run("search", "job.yaml", "--out", "out", "--json"))["resumed_trials"]

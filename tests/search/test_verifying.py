@@ -1,0 +1,46 @@
+import pytest
+from stand_in_gpu import Simulated, write_trace
+
+from autotune import api
+from autotune.errors import BadInput
+from autotune.search.folder import RunFolder
+from autotune.search.verifying import verify
+
+
+def test_without_a_gpu_it_replays_the_jobs_present_trace(search, trace, tmp_path):
+    search()
+    assert api.verify(tmp_path / "run").ok
+    write_trace(trace, leak_mib=50)
+    found = api.verify(tmp_path / "run")
+    assert (found.ok, found.evidence) == (False, "predicted")
+    assert "Peak reserved rose" in found.regressions[0]
+
+
+def grows(result):
+    result.ranks[0].peak_reserved_bytes *= 2
+
+
+def crashes(result):
+    result.status, result.reason = "crashed", "It crashed."
+
+
+def slows(result):
+    result.ranks[0].step_seconds = [seconds * 1.2 for seconds in result.ranks[0].step_seconds]
+
+
+def test_on_a_gpu_it_runs_the_exported_file_beside_the_best_baseline(search, trace, tmp_path):
+    search(Simulated(trace), "budget: {trials: 8}\n")
+    folder, gpu = RunFolder(tmp_path / "run"), Simulated(trace)
+    assert verify(folder, cluster=gpu).ok
+    script = (folder.path / "best.sh").read_text()
+    assert [spec.exported_script for spec in gpu.specs] == [script, None] * 2
+    for harm, cause in ((grows, "rose"), (crashes, "It crashed"), (slows, "longer")):
+        gpu = Simulated(
+            trace, lambda spec, result, harm=harm: spec.exported_script and harm(result)
+        )
+        assert cause in verify(folder, cluster=gpu).regressions[0]
+
+
+def test_a_folder_without_a_search_is_bad_input(tmp_path):
+    with pytest.raises(BadInput, match="holds no finished search"):
+        api.verify(tmp_path)

@@ -1,0 +1,54 @@
+"""A real MLflow server on loopback, which a test can kill and start again."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+
+from processes import wait_until
+
+from autotune.tracking.server import QUIET
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def answers(uri):
+    with contextlib.suppress(OSError):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return direct.open(f"{uri}/health", timeout=5).status == 200
+
+
+class MlflowServer:
+    def __init__(self, folder):
+        self._folder = folder
+        self._port = free_port()
+        self.uri = f"http://127.0.0.1:{self._port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1"]
+        command += ["--port", str(self._port), "--workers", "1"]
+        command += ["--backend-store-uri", f"sqlite:///{self._folder}/server.db"]
+        env = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self._process = subprocess.Popen(command, cwd=self._folder, env=env, start_new_session=True)
+
+    def wait(self):
+        wait_until(lambda: self._process.poll() is not None or answers(self.uri))
+        assert self._process.poll() is None
+
+    def kill(self):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
