@@ -57,8 +57,8 @@ Address Allocator::allocate(Bytes bytes, Stream stream) {
   if (bytes > kLargestRequest) give_up(bytes);
   if (!pending_.empty() && captures_.empty()) collect_pending();
   Backend& backend = captures_.empty() ? *backend_ : backend_for(stream);
-  Block block;
-  if (!backend.reuse(bytes, stream, block)) block = obtain(backend, bytes, stream);
+  Block block = backend.reuse(bytes, stream);
+  if (!block) block = obtain(backend, bytes, stream);
   live_.insert({block, bytes, stream, &backend});
   raise(statistics_.blocks, 1);
   raise(statistics_.requested_bytes, bytes);
@@ -75,22 +75,25 @@ void Allocator::free(Address address) {
   live_.erase(found);
   lower(statistics_.blocks, 1);
   lower(statistics_.allocated_bytes, round_up(live.bytes, 512));
-  const auto others = other_streams_.find(address);
-  const bool shared = others != other_streams_.end();
-  if (shared) {
-    pending_.add(live, others->second);
-    other_streams_.erase(others);
-  }
+  if (!other_streams_.empty() && defer(live)) return;
   try {
-    if (!shared) {
-      recycle(live);
-    } else if (captures_.empty()) {
-      pending_.fence();
-    }
+    recycle(live);
   } catch (const DriverError&) {
     // Destructors call `free`, so it must not fail. The next request tries the call again.
-    if (!shared) pending_.add(live, {});
+    pending_.add(live, {});
   }
+}
+
+bool Allocator::defer(const LiveBlock& live) {
+  const auto others = other_streams_.extract(live.block.address);
+  if (!others) return false;
+  pending_.add(live, others.mapped());
+  try {
+    if (captures_.empty()) pending_.fence();
+  } catch (const DriverError&) {
+    // The next request records the events instead.
+  }
+  return true;
 }
 
 bool Allocator::owns(Address address) {
@@ -135,27 +138,24 @@ Block Allocator::obtain(Backend& backend, Bytes bytes, Stream stream) {
 // Tries ever costlier remedies. The last two wait for the device, which a capture forbids.
 Block Allocator::obtain_under_pressure(Backend& backend, Bytes bytes, Stream stream) {
   const bool capturing = !captures_.empty();
-  Block block;
   const auto serve = [&] {
     try {
-      if (!backend.reuse(bytes, stream, block)) {
-        block = backend.obtain(bytes, stream, {room_bytes(), true, capturing});
-      }
-      return true;
+      const Block cached = backend.reuse(bytes, stream);
+      return cached ? cached : backend.obtain(bytes, stream, {room_bytes(), true, capturing});
     } catch (const OutOfMemory&) {
-      return false;
+      return Block{};
     }
   };
-  if (serve()) return block;
+  if (const Block block = serve()) return block;
   if (capturing) give_up(bytes);
   if (!pending_.empty()) {
     device_.synchronize();
     collect_pending();
-    if (serve()) return block;
+    if (const Block block = serve()) return block;
   }
   ++statistics_.retries;
   release_cache();
-  if (serve()) return block;
+  if (const Block block = serve()) return block;
   give_up(bytes);
 }
 

@@ -60,13 +60,15 @@ class Allocator {
     std::function<bool(Stream)> filter;
   };
 
-  Backend& backend_for(Stream stream);
-  Block obtain(Backend& backend, Bytes bytes, Stream stream);
+  // What is rare stays out of line, which keeps `allocate` and `free` short.
+  [[gnu::noinline]] Backend& backend_for(Stream stream);
+  [[gnu::noinline]] Block obtain(Backend& backend, Bytes bytes, Stream stream);
   Block obtain_under_pressure(Backend& backend, Bytes bytes, Stream stream);
   Bytes room_bytes();
   [[noreturn]] void give_up(Bytes bytes);
+  [[gnu::noinline]] bool defer(const LiveBlock& live);
   void recycle(const LiveBlock& block);
-  void collect_pending();
+  [[gnu::noinline]] void collect_pending();
   void release_cache();
   void note_reserved();
 

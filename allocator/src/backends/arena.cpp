@@ -35,11 +35,11 @@ Block Arena::obtain(Bytes size, Stream stream, const Effort& effort) {
   Gathered gathered;
   for (bool may_borrow = share;; may_borrow = false) {
     if (stitch) {
-      if (const auto block = reuse_view(size, stream)) return *block;
+      if (const Block block = reuse_view(size, stream)) return block;
       gathered = gather_free_pages(owner, size);
     }
     if (gathered.size == size || !may_borrow || !borrow(stream, size)) break;
-    if (Block block; reuse(size, stream, block)) return block;
+    if (const Block block = reuse(size, stream)) return block;
   }
 
   Bytes growth = std::max(size - gathered.size, effort.frugal ? 0 : missing_headroom(size));
@@ -55,17 +55,17 @@ Block Arena::obtain(Bytes size, Stream stream, const Effort& effort) {
   return place(where, std::move(gathered.pieces), stream);
 }
 
-std::optional<Block> Arena::reuse_view(Bytes size, Stream stream) {
+Block Arena::reuse_view(Bytes size, Stream stream) {
   std::vector<Piece> holes;
   Bytes free_bytes = 0;
   for (const SpanId id : spans_.holes(owner_of(stream), kSmallestUsefulHole, kMostHoles)) {
     holes.push_back({id, spans_[id].extent()});
     free_bytes += spans_[id].size;
   }
-  if (free_bytes < size) return std::nullopt;
+  if (free_bytes < size) return {};
   const HoleMap map(std::move(holes));
   const auto where = views_.find(map, size);
-  if (!where) return std::nullopt;
+  if (!where) return {};
   return place(*where, map.pieces_under(where->view->extents, {where->offset, size}), stream);
 }
 

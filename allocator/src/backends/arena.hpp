@@ -17,12 +17,10 @@ class Arena {
   Arena(Device& device, const Config& config, Bytes range_bytes);
 
   // The calls of Backend, for sizes that are already rounded.
-  bool reuse(Bytes size, Stream stream, Block& block) {
+  Block reuse(Bytes size, Stream stream) {
     const Owner owner = owner_of(stream);
     const SpanId hole = spans_.best_fit(owner, size);
-    if (hole == kNoSpan) return false;
-    block = place(hole, size);
-    return true;
+    return hole == kNoSpan ? Block{} : place(hole, size);
   }
   Block obtain(Bytes size, Stream stream, const Effort& effort);
   void free(Block block, Bytes size, Stream stream) {
@@ -59,7 +57,7 @@ class Arena {
   Block place(Views::Place place, std::vector<Piece> pieces, Stream stream);
   void free_stitched(std::size_t index, Owner owner);
 
-  std::optional<Block> reuse_view(Bytes size, Stream stream);
+  Block reuse_view(Bytes size, Stream stream);
   Gathered gather_free_pages(Owner owner, Bytes size) const;
   bool borrow(Stream stream, Bytes size);
   void adopt(SpanId hole, Bytes size, Owner owner);

@@ -11,7 +11,7 @@ class AsyncBackend final : public Backend {
   AsyncBackend(Device& device, const Config& config)
       : device_(device), release_threshold_bytes_(config.release_threshold) {}
 
-  bool reuse(Bytes, Stream, Block&) override { return false; }
+  Block reuse(Bytes, Stream) override { return {}; }
 
   Block obtain(Bytes bytes, Stream stream, const Effort& effort) override {
     if (!pool_) pool_ = device_.create_pool(release_threshold_bytes_);

@@ -8,6 +8,7 @@ namespace autotune {
 struct Block {
   Address address = 0;
   std::uint64_t token = 0;  // The backend's own handle.
+  explicit operator bool() const { return address != 0; }
 };
 
 // How much a backend may spend on one request.
@@ -22,8 +23,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Serves a request of at least one byte from the cache, or returns false. No driver call.
-  virtual bool reuse(Bytes bytes, Stream stream, Block& block) = 0;
+  // Serves a request of at least one byte from the cache, or returns no block. No driver call.
+  virtual Block reuse(Bytes bytes, Stream stream) = 0;
   // Serves a request that `reuse` has just declined. Throws OutOfMemory.
   virtual Block obtain(Bytes bytes, Stream stream, const Effort& effort) = 0;
   // Work queued on `stream`, which allocated the block, may still use it. No other stream's does.

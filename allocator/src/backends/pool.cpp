@@ -16,12 +16,12 @@ class PoolBackend final : public Backend {
   PoolBackend(Device& device, const Config& config)
       : device_(device), config_(config), round_{config.round_cutoff, config.min_block} {}
 
-  bool reuse(Bytes bytes, Stream stream, Block& block) override {
+  Block reuse(Bytes bytes, Stream stream) override {
     const auto bucket = buckets_.find({footprint(round_(bytes)), stream});
-    if (bucket == buckets_.end() || bucket->second.empty()) return false;
-    block = {bucket->second.back(), bucket->first.first};
+    if (bucket == buckets_.end() || bucket->second.empty()) return {};
+    const Block block{bucket->second.back(), bucket->first.first};
     bucket->second.pop_back();
-    return true;
+    return block;
   }
 
   Block obtain(Bytes bytes, Stream stream, const Effort& effort) override {

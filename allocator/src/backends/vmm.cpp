@@ -24,9 +24,9 @@ class VmmBackend final : public Backend {
         arenas_{{device, small_arena_config(config), device.growth_range_bytes() / 16},
                 {device, config, device.growth_range_bytes()}} {}
 
-  bool reuse(Bytes bytes, Stream stream, Block& block) override {
+  Block reuse(Bytes bytes, Stream stream) override {
     const Bytes size = round_(bytes);
-    return arena_for(size).reuse(size, stream, block);
+    return arena_for(size).reuse(size, stream);
   }
 
   Block obtain(Bytes bytes, Stream stream, const Effort& effort) override {

@@ -7,6 +7,11 @@ Owner Spans::add_owner() {
   return static_cast<Owner>(owners_.size() - 1);
 }
 
+void Spans::add_spare() {
+  spans_.emplace_back();
+  discard(static_cast<SpanId>(spans_.size() - 1));
+}
+
 SpanId Spans::add_range(Extent extent) {
   const SpanId id = new_span();
   spans_[id] = Span{extent.begin, extent.size()};
@@ -15,7 +20,7 @@ SpanId Spans::add_range(Extent extent) {
 
 void Spans::remove_range(SpanId gap) {
   unfile(owners_[kGap], gap);
-  spare_.push_back(gap);
+  discard(gap);
 }
 
 SpanId Spans::take(SpanId id, Extent part) {

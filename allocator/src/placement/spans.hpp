@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "common.hpp"
@@ -37,7 +38,8 @@ struct Span {
 class Spans {
  public:
   const Span& operator[](SpanId id) const { return spans_[id]; }
-  std::size_t count() const { return spans_.size() - 1 - spare_.size(); }
+  // The most spans there have been at once.
+  std::size_t count() const { return spans_.size() - 1; }
 
   Owner add_owner();
   // Adds a range, all gap. It has no neighbours.
@@ -162,25 +164,22 @@ class Spans {
 
   void absorb_right(SpanId id) {
     Span& span = spans_[id];
-    Span& right = spans_[span.right];
-    spare_.push_back(span.right);
+    const Span& right = spans_[span.right];
+    discard(span.right);
     span.size += right.size;
     span.right = right.right;
     spans_[right.right].left = id;
   }
 
   SpanId new_span() {
-    if (spare_.empty()) {
-      spans_.emplace_back();
-      return static_cast<SpanId>(spans_.size() - 1);
-    }
-    const SpanId id = spare_.back();
-    spare_.pop_back();
-    return id;
+    if (spare_ == kNoSpan) add_spare();
+    return std::exchange(spare_, spans_[spare_].next);
   }
+  void discard(SpanId id) { spans_[id].next = std::exchange(spare_, id); }
+  void add_spare();
 
   std::vector<Span> spans_{1};
-  std::vector<SpanId> spare_;
+  SpanId spare_ = kNoSpan;  // Unused records, linked by `next`.
   std::vector<Bins> owners_{1};
 };
 

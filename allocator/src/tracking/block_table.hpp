@@ -14,14 +14,14 @@ struct LiveBlock {
   Backend* backend = nullptr;
 };
 
-// Open addressing with linear probing, at most a quarter full. It is on the path of every request,
+// Open addressing with linear probing, at most an eighth full. It is on the path of every request,
 // where std::unordered_map would cost as much as all the rest. Address 0 marks an empty slot.
 class BlockTable {
  public:
   std::size_t size() const { return size_; }
 
   void insert(const LiveBlock& live) {
-    if (4 * ++size_ > mask_) enlarge();
+    if (8 * ++size_ > mask_) enlarge();
     slots_[slot_of(live.block.address)] = live;
   }
 
@@ -58,7 +58,7 @@ class BlockTable {
     return at;
   }
 
-  void enlarge() {
+  [[gnu::noinline]] void enlarge() {
     std::vector<LiveBlock> old(2 * slots_.size());
     old.swap(slots_);
     mask_ = slots_.size() - 1;
