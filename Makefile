@@ -1,7 +1,7 @@
 # `make demo` and `make test` each do all their own set-up, in .venv and build.
 PYTHON ?= python3
-# For example TORCH=torch==2.13.0, to choose a release.
-TORCH ?= torch
+# The release that the tests are known to pass with. Any supported one may be named.
+TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 SOURCES := pyproject.toml $(shell find autotune allocator search_spaces -type f \
 	-not -path '*/__pycache__/*' -not -path 'allocator/tests/*')

@@ -54,15 +54,3 @@ def read_text(path: Path, limit_bytes: int) -> str:
     if "\0" in text:
         raise BadInput(f"{path}: not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def check_format(found: object, known: int, what: str) -> None:
-    """Refuses a stored file whose format version this release does not know."""
-    version = str(found).strip()
-    if not (version.isascii() and version.isdigit() and len(version) < 10 and int(version) >= 1):
-        raise BadInput(f"{what} has `{version[:40]}` as its format, which is no version number.")
-    if int(version) > known:
-        raise BadInput(
-            f"{what} has format {version}, and this release reads up to format {known}. "
-            "Upgrade alloc-autotune to open it."
-        )

@@ -21,7 +21,7 @@ def measure(job: str, label: str, config: configs.Config) -> str:
     trace = traces.load(examples.trace_path(job))
     if not kept.exists():
         guess_bytes = replay.smallest_capacity(trace, config) + (1 << 20)
-        command = [sys.executable, Path(__file__).with_name("push_trace.py"), trace.path]
+        command = [sys.executable, str(Path(__file__).with_name("push_trace.py")), str(trace.path)]
         environment = os.environ | configs.environment(config)
         write_atomic(kept, subprocess.check_output([*command, str(guess_bytes)], env=environment))
     cap_bytes, retries = map(int, kept.read_text().split())

@@ -14,10 +14,3 @@ def knobs() -> list[dict[str, Any]]:
     table = library.load().at_knob_table
     table.restype = ctypes.c_char_p
     return json.loads(table())
-
-
-def normalize(text: str) -> str:
-    """The backend, then the knobs that differ from their defaults, in the table's order."""
-    canonical = ctypes.c_char_p()
-    library.check(library.load().at_normalize_config(text.encode(), ctypes.byref(canonical)))
-    return (canonical.value or b"").decode()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from autotune.configs import bundled, torch_options
 from autotune.errors import BadInput
+from autotune.runtime import library
 from autotune.units import nearest
 
 DEFAULT = "backend:native"
@@ -55,7 +56,7 @@ def parse(text: str, torch_version: str | None = None) -> Config:
         _check_names(backend, options)
         if backend in _TORCH_BACKENDS:
             return Config(_join(backend, torch_options.normalize(options, torch_version)))
-        return Config(bundled.normalize(_join(backend, options)))
+        return Config(library.normalize_config(_join(backend, options)))
     except BadInput as error:
         raise BadInput(f"configuration `{text}`: {error}") from None
 

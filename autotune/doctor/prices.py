@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, NonNegativeFloat, ValidationError
 
-from autotune.errors import BadInput
-from autotune.files import check_format, read_text, write_atomic
+from autotune.errors import BadInput, check_format
+from autotune.files import read_text, write_atomic
 from autotune.runtime import library
 from autotune.trials.machine import local_gpus
 

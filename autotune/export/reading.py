@@ -7,10 +7,10 @@ import re
 import shlex
 from pathlib import Path
 
-from autotune.errors import BadInput
+from autotune.errors import BadInput, check_format
 from autotune.export.formats import VARIABLE_NAME
 from autotune.files import read_text
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune.runtime.hook import ALLOCATOR_VARIABLES, EXPORT_FORMAT, FORMAT_VARIABLE
 
 LIMIT_BYTES = 64 << 10
 
@@ -29,6 +29,7 @@ def read_env_file(path: Path) -> dict[str, str]:
             raise BadInput(f"{path}, line {number}: {error}") from error
     if not variables:
         raise BadInput(f"{path}: it sets no variable. Give the best.env or best.sh of a search.")
+    check_format(variables.get(FORMAT_VARIABLE, 1), EXPORT_FORMAT, str(path))
     return variables
 
 

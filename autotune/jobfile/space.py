@@ -11,8 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from autotune import configs
-from autotune.errors import BadInput
-from autotune.files import check_format
+from autotune.errors import BadInput, check_format
 from autotune.jobfile import tree
 from autotune.jobfile.tree import Node
 from autotune.units import nearest, parse_fraction, parse_size

@@ -16,6 +16,8 @@ from typing import Any
 
 CONFIG_VARIABLE = "AUTOTUNE_ALLOC_CONF"
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", CONFIG_VARIABLE)
+# Exports carry their format in this variable. A file without it is of format 1.
+FORMAT_VARIABLE, EXPORT_FORMAT = "AUTOTUNE_ENV_FORMAT", 1
 TRIAL_VARIABLE = "AUTOTUNE_TRIAL"  # The probe's settings, as JSON.
 HOOKED_FILE = "hooked"  # Tells the trial's runner that the hook has reached a process.
 
@@ -69,8 +71,10 @@ def activate() -> None:
 
     def on_torch(torch: Any) -> None:
         if config:
+            from autotune.errors import check_format
             from autotune.runtime import adapter
 
+            check_format(os.environ.get(FORMAT_VARIABLE, 1), EXPORT_FORMAT, "The sourced export")
             adapter.install(torch, config)
         if trial:
             from autotune.runtime import probe

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from autotune.errors import BadInput
-from autotune.files import check_format, read_text, write_atomic
+from autotune.errors import BadInput, check_format
+from autotune.files import read_text, write_atomic
 from autotune.search.result import FORMAT, SearchResult
 
 T = TypeVar("T")

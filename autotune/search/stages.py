@@ -11,6 +11,7 @@ import optuna
 from autotune import configs, replay
 from autotune.diagnosis import diagnose
 from autotune.jobfile import Job, Space
+from autotune.runtime.hook import EXPORT_FORMAT, FORMAT_VARIABLE
 from autotune.search import ranking
 from autotune.search.folder import RunFolder
 from autotune.search.replays import Replays
@@ -48,7 +49,8 @@ class Search:
 
     def exported_variables(self) -> dict[str, str]:
         best = configs.Config(self.best or self.current)
-        return configs.environment(best, configs.Config(self.fallback))
+        variables = configs.environment(best, configs.Config(self.fallback))
+        return variables | {FORMAT_VARIABLE: str(EXPORT_FORMAT)}
 
 
 def explain(search: Search, inspection: dict | None = None) -> list[str]:

@@ -39,9 +39,10 @@ def test_variants_read_like_the_clean_file(tmp_path, content):
         ('export A="$(date)"', "not expanded"),
         ("PYTORCH_CUDA_ALOC_CONF=", f"Did you mean `{NAME}`"),
         ("# nothing", "sets no variable"),
+        ("AUTOTUNE_ENV_FORMAT=2", "has format 2"),
         ("#" * 70_000, "limit"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "best.env").write_text(text)
