@@ -8,7 +8,9 @@ from autotune.configs import Config
 from autotune.search.result import Screened
 
 # On a front, a slower configuration must save this much to be worth a run of its own.
-WORTH_A_RUN = 0.0005
+WORTH_A_RUN = 0.001
+# One map call of about 50 microseconds, as a share of a job of ten minutes.
+_SHARE_PER_MAP = 1e-7
 
 
 def choose(sizes: Mapping[str, float], min_gain: float) -> str | None:
@@ -23,6 +25,11 @@ def choose(sizes: Mapping[str, float], min_gain: float) -> str | None:
 
 def slowdown(entry: Screened) -> float:
     return entry.predicted_slowdown or 0.0
+
+
+def driver_load(entry: Screened) -> float:
+    """Also counts the calls that do not recur: small pages can be slow before they settle."""
+    return slowdown(entry) + entry.pages_mapped * _SHARE_PER_MAP
 
 
 def slowdown_limit(max_slowdown: float, baselines: Iterable[Screened]) -> float:
@@ -44,7 +51,7 @@ def family(config: str) -> str:
 def fronts(screened: Iterable[Screened]) -> tuple[tuple[Screened, ...], ...]:
     """Each family's trade-offs between memory and speed, from the smallest to the fastest."""
     by_family: dict[str, list[Screened]] = {}
-    for entry in sorted(screened, key=lambda entry: (slowdown(entry), preference(entry))):
+    for entry in sorted(screened, key=lambda entry: (driver_load(entry), preference(entry))):
         if entry.oom:
             continue
         front = by_family.setdefault(family(entry.config), [])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from autotune.configs import Config
 from autotune.search import ranking
@@ -113,25 +113,29 @@ def _predicted_sizes(standing: Standing) -> dict[str, float]:
 
 
 def _next_on_front(standing: Standing, front: Sequence[Screened]) -> Screened | None:
-    tried = [standing.candidates[e.config] for e in front if e.config in standing.candidates]
-    limit = standing.plan.allocator_limit
+    tried = [(e, standing.candidates[e.config]) for e in front if e.config in standing.candidates]
+    limit = standing.plan.allocator_limit * (_HEADROOM if tried else 1)
     for entry in front:
         if own := standing.candidates.get(entry.config):
             if own.outcome in ("oom", *_OPEN):  # Nothing larger can do better.
                 return None
-        elif _expected_slowdown(entry, tried) <= (limit * _HEADROOM if tried else limit):
+        elif _expected_slowdown(entry, tried) <= limit:
             return entry
     return None
 
 
-def _expected_slowdown(entry: Screened, tried: Sequence[Candidate]) -> float:
-    """The prediction, scaled by how far off it was for the most similar one that has run."""
-    predicted = max(ranking.slowdown(entry), _LEAST_SLOWDOWN)
-    errors = {}
-    for candidate in tried:
-        theirs = max(candidate.predicted_slowdown or 0, _LEAST_SLOWDOWN)
-        cost = theirs if candidate.allocator_share is None else candidate.allocator_share
-        if candidate.outcome == "slow" and candidate.time_ratio:
-            cost = max(cost, candidate.time_ratio.low - 1)
-        errors[abs(math.log(theirs / predicted))] = max(cost / theirs, 1)
-    return predicted * errors[min(errors)] if errors else ranking.slowdown(entry)
+def _expected_slowdown(entry: Screened, tried: Sequence[tuple[Screened, Candidate]]) -> float:
+    """The prediction, or what the most similar one that has run suggests, if that is worse."""
+    if not tried:
+        return ranking.slowdown(entry)
+    similar, found = min(
+        tried, key=lambda t: abs(math.log(_scale(ranking.driver_load, entry, t[0])))
+    )
+    in_allocator = (found.allocator_share or 0) * _scale(ranking.slowdown, entry, similar)
+    in_steps = found.time_ratio.low - 1 if found.time_ratio and found.outcome == "slow" else 0
+    in_steps *= _scale(ranking.driver_load, entry, similar)
+    return max(ranking.slowdown(entry), in_allocator, in_steps)
+
+
+def _scale(cost: Callable[[Screened], float], entry: Screened, other: Screened) -> float:
+    return max(cost(entry), _LEAST_SLOWDOWN) / max(cost(other), _LEAST_SLOWDOWN)

@@ -19,6 +19,7 @@ from autotune.trials.records import TrialResult
 
 # A step this much slower than in the configuration's other runs was stalled by something else.
 _STALL = 1.3
+_GROWTH = 0.002  # Of the peak, in one step.
 
 
 def timed_steps(result: TrialResult) -> list[float]:
@@ -50,6 +51,7 @@ class Timing:
     def _fit(self, results: Sequence[TrialResult], paired: bool) -> None:
         rows = [timed_steps(result) for result in results]
         steps = np.maximum([row[: min(map(len, rows))] for row in rows], 1e-9)
+        steps = steps[:, _steady(results, steps.shape[1])]
         floors = []
         for config in self._configs:
             own = [i for i, result in enumerate(results) if result.config == config]
@@ -105,6 +107,22 @@ class Timing:
 @functools.cache
 def _quantile(freedom: int) -> float:
     return float(special.stdtrit(freedom, (1 + CONFIDENCE) / 2))
+
+
+def _steady(results: Sequence[TrialResult], count: int) -> list[int]:
+    """Which timed steps to compare: those in which no run's peak grew much.
+
+    Growth is warm-up that comes late: a long job pays for it once. Half of the steps always stay.
+    """
+    growth = np.zeros(count)
+    for result in results:
+        timed = len(timed_steps(result))
+        for peaks in (rank.reserved_bytes_per_step for rank in result.ranks):
+            if len(peaks) > timed:
+                rises = np.diff(peaks)[-timed:][:count] / max(peaks[-1], 1)
+                growth = np.maximum(growth, rises)
+    most = max(_GROWTH, float(np.median(growth)))
+    return [step for step in range(count) if growth[step] <= most]
 
 
 def _without_stalls(steps: np.ndarray) -> np.ndarray:

@@ -91,6 +91,12 @@ def test_a_front_holds_only_real_trade_offs():
     assert ranking.fronts(entries) == ((entries[1], entries[3]),)
 
 
+def test_a_front_keeps_a_setting_that_maps_far_fewer_pages():
+    small, large = entry("backend:vmm,page_size:2MiB", 1000), entry("backend:vmm", 1005, 0.0001)
+    small.pages_mapped, large.pages_mapped = 40_000, 5_000
+    assert ranking.fronts([small, large]) == ((small, large),)
+
+
 def test_the_knob_that_moves_memory_comes_first():
     entries = [
         entry(f"backend:vmm,page_size:{page}MiB,min_block:{block}KiB", 1000 + 10 * page + block)

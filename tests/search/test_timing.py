@@ -33,6 +33,14 @@ def test_warm_up_and_a_stall_are_left_out_but_a_recurring_slow_step_counts():
     assert Timing(base + other, True).ratio("b", "a").low > 1.25
 
 
+def test_a_step_that_grows_the_peak_is_left_out_of_every_run():
+    base, other = runs("a", 1, 0), runs("b", 1, 1)
+    for result in other:
+        result.ranks[0].step_seconds[20] += 5
+        result.ranks[0].reserved_bytes_per_step = [1000] * 20 + [1500] * 20
+    assert Timing(base + other, True).ratio("b", "a").estimate == pytest.approx(1, abs=0.005)
+
+
 def test_single_runs_and_runs_on_different_gpus_give_no_ratio():
     assert Timing([run("a", WORK), run("b", WORK)], True).ratio("b", "a") is None
     apart = [*runs("a", 1, 0), run("b", WORK, gpu="1"), run("b", WORK, gpu="1")]
