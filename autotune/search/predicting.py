@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 
+from autotune.configs import DEFAULT
 from autotune.errors import BadInput
 from autotune.jobfile import Space
 from autotune.runtime.adapter_build import find_compiler
@@ -14,7 +15,7 @@ from autotune.search.stages import Search
 
 def rehearse(search: Search) -> None:
     """Runs the command once under the probe, on no GPU."""
-    result = search.runs.once("rehearse", search.baselines[0])
+    result = search.runs.once("rehearse", DEFAULT)
     if result.status != "ok":
         raise search.runs.broken(result, "The command does not work.")
     search.torch_version = next((rank.torch_version for rank in result.ranks), None)

@@ -139,14 +139,15 @@ class Runs(ExitStack):
                 (self._folder.path / TRIALS / run.result.name / _FILE).unlink(missing_ok=True)
         tail = "".join(f"\n  | {line}" for line in result.log_tail.splitlines()[-20:])
         log = self._folder.path / TRIALS / result.name / "log.txt"
-        return JobBroken(f"{what} {result.reason}".strip() + f"{tail}\nThe whole log: {log}")
+        hint = " If it is only slow, raise `budget.time`." if result.status == "timeout" else ""
+        return JobBroken(f"{what} {result.reason}".strip() + f"{hint}{tail}\nThe whole log: {log}")
 
     def _keep(self, run: Run) -> None:
         result = run.result
         if result.status == "lost":
             raise self.broken(result, "A run was lost. The same command goes on from here.")
         if result.status == "overridden":
-            raise self.broken(result, "The allocator setting is overridden by the job.")
+            raise self.broken(result, "No setting can take effect.")
         before = set().union(*(_setup(earlier.result) for earlier in self.done))
         if before and (now := _setup(result) - before):
             raise SetupChanged(f"Earlier runs had {min(before)}, and the last one had {min(now)}")

@@ -87,6 +87,13 @@ def test_a_command_that_fails_at_import_exits_4_with_its_last_lines(shell):
     assert (shell.folder / "starts").read_text() == "x"
 
 
+def test_a_script_that_sets_the_allocator_itself_exits_4(shell):
+    line = "import os; os.environ['PYTORCH_CUDA_ALLOC_CONF'] = 'max_split_size_mb:64'"
+    shell.write("train.py", line + TRAINING)
+    shell.write("job.yaml", REHEARSAL)
+    assert "overridden by the job" in shell.run("search", "job.yaml", code=4)
+
+
 def test_a_hung_job_is_ended_when_its_time_is_up(shell):
     shell.write("job.yaml", f"command: sleep 600\ngpus: 0\nbudget: {{time: 1s}}\n{SMALL}")
     assert "did not finish" in shell.run("search", "job.yaml", code=4)
