@@ -1,3 +1,3 @@
 command: python train.py
 trace: trace.csv.xz  # Used when there is no GPU.
-steps: 16
+steps: 12

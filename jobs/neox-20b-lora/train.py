@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPTNeoXConfig
 
 parser = argparse.ArgumentParser()
-parser.add_argument("--steps", type=int, default=24)
+parser.add_argument("--steps", type=int, default=18)
 args = parser.parse_args()
 
 random.seed(0)

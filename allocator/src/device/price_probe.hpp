@@ -6,7 +6,7 @@
 
 namespace autotune {
 
-// Needs 1 GiB of free memory for a moment.
+// Needs 512 MiB of free memory for a moment.
 Prices measure_prices(Device& device);
 
 }  // namespace autotune
