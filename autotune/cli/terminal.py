@@ -65,7 +65,7 @@ def _cells(candidate: Candidate) -> list[str]:
 
 
 def _coverage(result: SearchResult) -> str:
-    seen = f"Saw {result.steps_seen} steps, and screened {result.configs_screened} configurations"
+    seen = f"Steps seen: {result.steps_seen}. Configurations screened: {result.configs_screened}"
     if result.evidence == "predicted":
         return f"{seen}. Nothing was timed on a GPU."
-    return f"{seen}. Made {len(result.trials)} runs; intervals are {result.confidence:.0%}."
+    return f"{seen}. Runs: {len(result.trials)}. Intervals are {result.confidence:.0%}."

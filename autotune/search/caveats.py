@@ -17,6 +17,11 @@ def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
     entry = search.screened[best.config]
     if entry.predicted_slowdown is None:
         yield "The trace has no step times, so speed was not weighed. Confirm this on a GPU."
+    elif entry.predicted_slowdown > search.job.max_slowdown:
+        yield (
+            f"Its driver calls would take {entry.predicted_slowdown:.1%} of step time, and no "
+            "baseline that fits does much better. With more memory the job would be faster."
+        )
     if entry.stream_waits:
         yield (
             f"Memory passes between streams {entry.stream_waits} times, and replay cannot price "
@@ -27,7 +32,7 @@ def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
     if search.traces[0].failed_request_bytes:
         yield "The trace ends where the job ran out of memory. The rest of it may need more."
     if 0 < search.traces[0].steps < _FEW_STEPS:
-        yield f"The trace covers {search.traces[0].steps} steps. Later ones may need more memory."
+        yield f"The trace ends after step {search.traces[0].steps}. Later ones may need more."
 
 
 def of_measurement(search: Search, standing: Standing, best: Candidate) -> Iterator[str]:

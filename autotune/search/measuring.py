@@ -136,9 +136,10 @@ def _final_run(search: Search) -> bool:
 def _without_winner(search: Search, standing: Standing) -> None:
     """Nothing fits, unless the cause is something other than memory."""
     outcomes = {candidate.outcome for candidate in standing.candidates.values()}
-    if not search.runs.results("confirm"):
+    if not search.runs.results("confirm") and search.runs.left() <= 1:
         search.warnings.append("The budget ran out before any timed run. Run again to go on.")
         stages.pick_from_screening(search)
+        search.best = None if search.best in standing.candidates else search.best  # Seen to fail.
     elif "oom" not in outcomes:
         failed = [run.result for run in search.runs.done if run.result.status != "ok"]
         last = (failed or [search.runs.done[-1].result])[-1]

@@ -1,4 +1,4 @@
-"""A result as MLflow runs: the search, then its baselines, trials and best screened settings."""
+"""A result as MLflow runs: the search, its candidates, trials and best screened settings."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ def as_runs(result: SearchResult) -> list[Entry]:
     entries = [_parent(result)]
     for role, baseline in result.baselines:
         if baseline:
-            entries.append(_candidate(f"baseline {role}", "baseline", baseline))
+            entries.append(_candidate("baseline", role, baseline, result))
+    for finalist in result.finalists:
+        label = finalist.config.removeprefix("backend:")
+        entries.append(_candidate("finalist", label, finalist, result))
     for trial in result.trials:
         tags = {"kind": trial.purpose, "evidence": "measured", "reason": trial.reason}
         metrics = _metrics(trial.model_dump())
@@ -40,10 +43,11 @@ def _parent(result: SearchResult) -> Entry:
     return Entry("", result.name, {k: v for k, v in params.items() if v}, metrics, tags)
 
 
-def _candidate(name: str, kind: str, candidate: Candidate) -> Entry:
-    tags = {"kind": kind, "evidence": candidate.evidence, "outcome": candidate.outcome}
-    key = f"{name} {candidate.config}"
-    return Entry(key, name, _params(candidate.config), _metrics(candidate.model_dump()), tags)
+def _candidate(kind: str, label: str, candidate: Candidate, result: SearchResult) -> Entry:
+    outcome = "winner" if candidate == result.best else candidate.outcome
+    tags = {"kind": kind, "evidence": candidate.evidence, "outcome": outcome}
+    params, metrics = _params(candidate.config), _metrics(candidate.model_dump())
+    return Entry(f"{kind} {candidate.config}", f"{kind} {label}", params, metrics, tags)
 
 
 def _params(config: str) -> dict[str, str]:
@@ -51,11 +55,13 @@ def _params(config: str) -> dict[str, str]:
 
 
 def _metrics(figures: dict) -> dict[str, float]:
-    metrics = {key: value for key, value in figures.items() if type(value) in (int, float)}
-    if reserved := metrics.get("peak_reserved_bytes"):
+    """MLflow plots the first by default, and would round an efficiency of 0.9996 to 1."""
+    metrics = {}
+    if reserved := figures["peak_reserved_bytes"]:
         metrics["peak_reserved_gib"] = round(reserved / 2**30, 3)
-        if requested := metrics.get("peak_requested_bytes"):
-            metrics.setdefault("efficiency", requested / reserved)
-    if seconds := metrics.get("step_seconds"):
+        if requested := figures["peak_requested_bytes"]:
+            metrics["efficiency_percent"] = round(100 * requested / reserved, 3)
+    if seconds := figures.get("step_seconds"):
         metrics["steps_per_second"] = 1 / seconds
-    return metrics
+    numbers = (key for key, value in figures.items() if type(value) in (int, float))
+    return metrics | {key: figures[key] for key in numbers if key != "efficiency"}

@@ -75,11 +75,10 @@ def _settled(search: Search, standing: Standing) -> dict[str, Candidate]:
             candidate.outcome = "baseline"
         else:
             candidate.outcome = "larger"
-            candidate.reason = (
-                "It was not shown to be faster."
-                if config in plan.variants
-                else "It saves too little."
-            )
+            if config in plan.variants:
+                candidate.reason = "It was not shown to be faster."
+            elif sizes.get(config, 0) < sizes.get(winner, 0):
+                candidate.reason = "It saves less than `min_gain`."
     return standing.candidates
 
 

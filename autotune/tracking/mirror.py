@@ -56,7 +56,7 @@ class Mirror:
             children = {run.data.tags.get(_KEY): run for run in self._find(_PARENT, parent_id)}
             for entry in entries[1:]:
                 old = children.get(entry.key)
-                if old and old.info.status != "RUNNING" and old.data.metrics == entry.metrics:
+                if old and _is_current(old, entry):
                     continue
                 tags = {_KEY: entry.key, _PARENT: parent_id}
                 self._fill(old.info.run_id if old else self._create(entry.name, tags), entry)
@@ -89,6 +89,11 @@ class Mirror:
             tags=[RunTag(key, value[:5000]) for key, value in entry.tags.items() if value],
         )
         self._client.set_terminated(run_id, "FAILED" if entry.failed else "FINISHED")
+
+
+def _is_current(run: Any, entry: Entry) -> bool:
+    same_tags = all(run.data.tags.get(key, "") == value for key, value in entry.tags.items())
+    return run.info.status != "RUNNING" and run.data.metrics == entry.metrics and same_tags
 
 
 def _create_database(path: Path) -> None:

@@ -11,6 +11,7 @@ from trial_jobs import PYTHON, TRAINING
 
 from autotune import api
 from autotune.errors import NothingFits
+from autotune.tracking.server import session
 
 SMALL = "trace: trace.csv\nspace: {vmm: {page_size: [2MiB, 64MiB]}}\n"
 REHEARSAL = f"command: {PYTHON} train.py\ngpus: 0\nsteps: 5\n{SMALL}"
@@ -34,6 +35,23 @@ def test_json_stands_alone_equals_the_file_and_shows_the_resume(searched):
     assert result["mlflow"]["tracking_uri"].endswith("autotune-runs/mlflow.db")
     sizes = [c["peak_reserved_bytes"] for c in (*result["baselines"].values(), result["best"]) if c]
     assert sizes == sorted(sizes, reverse=True)
+
+
+def test_mlflow_holds_the_search_its_candidates_and_the_export(searched):
+    result = json.loads((searched.out / "result.json").read_text())
+    uri, parent = result["mlflow"]["tracking_uri"], result["mlflow"]["run_id"]
+    with session(uri):
+        from mlflow import MlflowClient
+
+        client = MlflowClient(uri)
+        children = client.search_runs(["1"], f"tags.mlflow.parentRunId = '{parent}'")
+        assert "best.env" in [artifact.path for artifact in client.list_artifacts(parent)]
+    kinds = [child.data.tags["kind"] for child in children]
+    assert (kinds.count("baseline"), kinds.count("screened")) == (2, 10)
+    (winner,) = (child.data for child in children if child.data.tags.get("outcome") == "winner")
+    assert winner.metrics["peak_reserved_bytes"] == result["best"]["peak_reserved_bytes"]
+    assert winner.params["config"] == result["best"]["config"]
+    assert "page_size" in winner.params
 
 
 def test_nothing_fits_exits_3_with_a_size_that_would(shell):

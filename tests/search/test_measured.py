@@ -142,6 +142,13 @@ def test_a_job_that_does_not_fit_under_the_default_is_recorded_frugally(search, 
     assert "The job does not fit under torch's default (measured)." in result.verdict.details
 
 
+def test_a_setting_that_failed_in_recording_is_never_exported(search, trace):
+    def fails(spec, result):
+        result.status = "oom" if spec.config == DEFAULT else "crashed"
+
+    assert search(Simulated(trace, fails), "space: {native: }\n").best is None
+
+
 def test_a_memory_limit_holds_in_every_timed_run(search, trace):
     limit = traces.load(trace).peak_requested_bytes + 100 * MIB
     gpu = Simulated(trace)

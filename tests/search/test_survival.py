@@ -56,8 +56,8 @@ def test_no_finished_run_is_lost_and_no_process_is_left(tmp_path, trace):
                         wait_until(lambda: len(starts(tmp_path)) == 2)
                         cluster.kill_node(int(starts(tmp_path)[1]))
                         server.kill()
-                    before = len(starts(tmp_path))
-                    wait_until(lambda before=before: len(starts(tmp_path)) > before + 1)
+                    before = len(starts(tmp_path)) if turn else 2
+                    wait_until(lambda before=before: len(starts(tmp_path)) >= before + 2)
                     time.sleep(moments.random())
                 finally:
                     driver.kill()
