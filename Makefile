@@ -29,7 +29,7 @@ lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 speed: .venv/tools
 	$(call cmake_build,speed,-DAUTOTUNE_BENCHMARKS=ON,allocation_speed)
@@ -54,7 +54,7 @@ cmake_build = PATH="$(BIN):$$PATH"; cmake -S allocator -B build/$(1) -G Ninja --
 	rm -rf build/dist
 	$(BIN)/pyproject-build --outdir build/dist >.venv/build.log || { cat .venv/build.log; exit 1; }
 	$(BIN)/pip install -q --force-reinstall --no-deps build/dist/*.whl
-	$(BIN)/pip install -q build/dist/*.whl
+	$(BIN)/pip install -q "$$(ls build/dist/*.whl)[jobs]"
 	touch $@
 
 .venv/tools: pyproject.toml | .venv/installed
