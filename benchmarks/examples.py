@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autotune import api, configs
 from autotune.files import write_atomic
+from autotune.search.result import SearchResult
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
 NAMES = ["neox-1.4b", "neox-20b-lora", "moe", "lstm", "offload"]
@@ -15,13 +16,17 @@ def trace_path(job: str) -> Path:
     return JOBS / job / "trace.csv.xz"
 
 
+def screen(trace: Path, folder: Path) -> SearchResult:
+    """A default search of the trace alone."""
+    write_atomic(folder / "job.yaml", json.dumps({"trace": str(trace)}))
+    return api.search(folder / "job.yaml", out=folder / "search")
+
+
 def tuned(job: str) -> str:
     """Kept with the results, so that every run of a job uses one setting."""
     kept = RESULTS / job / "tuned.txt"
     if not kept.exists():
-        job_file = kept.with_name("job.yaml")
-        write_atomic(job_file, json.dumps({"trace": str(trace_path(job)), "min_gain": 0}))
-        best = api.search(job_file, out=kept.with_name("search")).best
+        best = screen(trace_path(job), kept.parent).best
         assert best is not None
         write_atomic(kept, best.config)
     return kept.read_text()
