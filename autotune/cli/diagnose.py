@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from autotune import traces
-from autotune.cli.replay import (
+from autotune.cli.options import (
     CapacityOption,
     DeviceOption,
     JsonOption,

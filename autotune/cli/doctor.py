@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from autotune.cli.replay import JsonOption
+from autotune.cli.options import JsonOption
 
 _COLOURS = {"ok": "green", "failed": "red", "skipped": "yellow"}
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.search import TrackingUri
+from autotune.cli.options import TrackingUriOption
 from autotune.errors import BadInput
 from autotune.files import write_atomic
 
@@ -22,7 +22,7 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write here, not to stdout.")
     ] = None,
-    tracking_uri: TrackingUri = None,
+    tracking_uri: TrackingUriOption = None,
 ) -> None:
     """Write the winning setting in the form that your launcher reads."""
     from autotune.export import render

@@ -1,26 +1,20 @@
 """`autotune replay`: what each configuration would reserve for a trace."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from autotune import configs, traces
 from autotune import replay as replaying
-from autotune.errors import BadInput
-from autotune.units import format_size, parse_size
-
-TraceArgument = Annotated[
-    Path, typer.Argument(metavar="TRACE", help="A CSV trace or a torch memory snapshot.")
-]
-CapacityOption = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="The memory of the card, such as 40GiB.")
-]
-DeviceOption = Annotated[
-    int | None, typer.Option(metavar="N", help="The GPU of a snapshot. Default: the fullest.")
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+from autotune.cli.options import (
+    CapacityOption,
+    DeviceOption,
+    JsonOption,
+    TraceArgument,
+    parse_capacity,
+)
+from autotune.units import format_size
 
 
 def replay(
@@ -52,18 +46,6 @@ def replay(
             print(json.dumps(result.to_json() | {"config": text, "canonical": result.config}))
     else:
         _print_table(loaded, results)
-
-
-def parse_capacity(text: str | None) -> int | None:
-    if text is None:
-        return None
-    try:
-        capacity_bytes = parse_size(text)
-    except BadInput as error:
-        raise BadInput(f"--capacity: {error}") from None
-    if capacity_bytes < 1 << 20:
-        raise BadInput(f"--capacity: `{text}` is less than 1 MiB. Give a unit, as in 40GiB.")
-    return capacity_bytes
 
 
 def _print_table(trace: traces.Trace, results: list[replaying.ReplayResult]) -> None:

@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from autotune.cli.options import JsonOption, RayAddressOption, TrackingUriOption, say
 from autotune.errors import NothingFits
-
-Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
-RayAddress = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Run trials on this Ray cluster.")
-]
-TrackingUri = Annotated[
-    str | None, typer.Option(metavar="URI", help="Use this MLflow server, not a local SQLite file.")
-]
-
-
-def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def search(
@@ -29,12 +17,12 @@ def search(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder [autotune-runs/NAME].")
     ] = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the plan and its cost, and run nothing.")
     ] = False,
-    ray_address: RayAddress = None,
-    tracking_uri: TrackingUri = None,
+    ray_address: RayAddressOption = None,
+    tracking_uri: TrackingUriOption = None,
 ) -> None:
     """Find the configuration with the lowest peak memory. Run it again to resume."""
     from autotune import jobfile

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli.search import Json, RayAddress, say
+from autotune.cli.options import JsonOption, RayAddressOption, say
 from autotune.errors import JobBroken
 from autotune.units import format_size
 
@@ -17,8 +17,8 @@ def verify(
     job: Annotated[
         Path | None, typer.Option(metavar="JOB.yaml", help="The job file, if it has moved.")
     ] = None,
-    as_json: Json = False,
-    ray_address: RayAddress = None,
+    as_json: JsonOption = False,
+    ray_address: RayAddressOption = None,
 ) -> None:
     """Check an export again, and fail if it has become worse."""
     from autotune import api
