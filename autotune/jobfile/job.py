@@ -20,6 +20,8 @@ from autotune.jobfile.tree import Node
 from autotune.runtime.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
 from autotune.units import parse_duration, parse_fraction, parse_size
 
+_NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
+
 
 def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
     def convert(value: Any) -> Any:
@@ -48,12 +50,19 @@ def _card_size(text: str) -> int:
     return size_bytes
 
 
+def _share(text: str) -> float:
+    share = parse_fraction(text)
+    if "%" not in text and (share > 1 or text.strip() == "1"):
+        raise ValueError(f"`{text}` could mean {share:g}% or {share:.0%}. Write the `%`.")
+    return share
+
+
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})
 _SCALAR = {"type": ["string", "number", "boolean"]}
 
 Count = Annotated[int, _from_text(_whole_number)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _from_text(_whole_number)]
-Fraction = Annotated[float, Field(ge=0, le=1), _from_text(parse_fraction), _QUANTITY]
+Fraction = Annotated[float, Field(ge=0), _from_text(_share), _QUANTITY]
 Size = Annotated[int, Field(gt=0), _from_text(_card_size), _QUANTITY]
 Seconds = Annotated[float, Field(gt=0), _from_text(parse_duration), _QUANTITY]
 Word = Annotated[str, WithJsonSchema(_SCALAR)]
@@ -146,6 +155,8 @@ def load(path: str | Path) -> Job:
         values["command"] = _command(nodes["command"])
     if "env" in nodes:
         values["env"] = _env(nodes["env"])
+    for key in {"command", "env"} & set(nodes):
+        _check_placeholders(nodes[key])
     if "trace" in nodes:
         values["trace"] = _trace(nodes["trace"], folder)
     values["space"] = spaces.load(nodes.get("space", Node("default", str(path), 1)), folder)
@@ -167,6 +178,13 @@ def _command(node: Node) -> str | list[str]:
         if all(isinstance(word, str) for word in words):
             return words
     raise node.error("`command` must be a line of text, or a list of words.")
+
+
+def _check_placeholders(node: Node) -> None:
+    """A misspelt one would become a folder of that name, shared by all trials."""
+    for found in _NEAR_TRIAL_DIR.finditer(str(node.plain())):
+        if found[0] != "{trial_dir}":
+            raise node.error(f"`{found[0]}` is not filled in. Did you mean `{{trial_dir}}`?")
 
 
 def _env(node: Node) -> dict[str, str]:

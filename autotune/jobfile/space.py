@@ -20,6 +20,8 @@ FORMAT = 1
 UNSET = "default"  # As a value, leaves the knob out of the configuration.
 MAX_RANGE_VALUES = 1000
 
+_LAYOUT = "Knobs sit under their backend, as in `vmm: {page_size: [2MiB, 16MiB]}`."
+
 Point = tuple[int, ...]  # One index into each knob's values.
 
 
@@ -109,7 +111,10 @@ def load(node: Node, folder: Path) -> Space:
 
 
 def _branches(root: Node) -> tuple[Branch, ...]:
-    fields = root.fields((*configs.BACKENDS, "format"), "backend")
+    try:
+        fields = root.fields((*configs.BACKENDS, "format"), "backend")
+    except BadInput as error:
+        raise BadInput(f"{error} {_LAYOUT}") from None
     if version := fields.pop("format", None):
         check_version(version, "search space")
     if not fields:
@@ -122,9 +127,7 @@ def _branches(root: Node) -> tuple[Branch, ...]:
 
 
 def check_version(node: Node, what: str) -> None:
-    if not (isinstance(node.value, str) and node.value.isdecimal() and len(node.value) < 10):
-        raise node.error("`format` must be a whole number.")
-    check_format(int(node.value), FORMAT, f"{node.place}: this {what}")
+    check_format(node.plain(), FORMAT, f"{node.place}: this {what}")
 
 
 def _branch(backend: str, grid: Node) -> Branch:
@@ -151,18 +154,21 @@ def _values(backend: str, knob: str, node: Node) -> tuple[str, ...]:
         raise node.error(f"`{knob}` has no values.")
     values = []
     for item in items:
-        if not isinstance(item.value, str):
+        text = UNSET if item.value is None and item is not node else item.value
+        if not isinstance(text, str):
             raise item.error(f"`{knob}` takes a value, a list of values, or {{min, max}}.")
-        if item.value.lower() == UNSET:
+        if text.lower() == UNSET:
             values.append(UNSET)
             continue
+        if text.lower() == "false" and knob in _knobs_of_type("size_or_off"):
+            text = "off"  # What a YAML library makes of `off` when it loads and saves a file.
         try:
-            options = configs.parse(_text(backend, {knob: item.value})).options
+            options = configs.parse(_text(backend, {knob: text})).options
         except BadInput as error:
             raise item.error(str(error)) from None
         if set(options) - {knob, "backend"}:
-            raise item.error(f"`{item.value}` sets more than `{knob}`.")
-        values.append(options.get(knob, item.value))
+            raise item.error(f"`{text}` sets more than `{knob}`.")
+        values.append(options.get(knob, text))
     return tuple(dict.fromkeys(values))
 
 
@@ -171,8 +177,7 @@ def _range(knob: str, node: Node) -> list[str]:
     fields = node.fields(("min", "max", "step"), "range key")
     if not {"min", "max"} <= set(fields):
         raise node.error(f"the range of `{knob}` needs both `min` and `max`.")
-    fractions = {entry["name"] for entry in configs.knobs() if entry["type"] == "fraction"}
-    is_fraction = knob in fractions | {
+    is_fraction = knob in _knobs_of_type("fraction") | {
         "garbage_collection_threshold",
         "per_process_memory_fraction",
     }
@@ -183,7 +188,9 @@ def _range(knob: str, node: Node) -> list[str]:
         except BadInput as error:
             raise end.error(f"`{key}` of `{knob}`: {error}") from None
         if knob.endswith("_mb") and str(end.value)[-1].isalpha():  # Torch counts these in MiB.
-            ends[key] //= 2**20
+            ends[key], rest = divmod(ends[key], 2**20)
+            if rest:
+                raise end.error(f"`{key}` of `{knob}` must be a whole number of MiB.")
     low, high = ends["min"], ends["max"]
     if low > high:
         raise node.error(f"`min` of `{knob}` is above its `max`.")
@@ -195,6 +202,10 @@ def _range(knob: str, node: Node) -> list[str]:
     else:
         values = [low + step * i for i in range(int((high - low) / step) + 1)]
     return [f"{v:.6g}" if is_fraction else str(v) for v in (*values, high) if v <= high]
+
+
+def _knobs_of_type(kind: str) -> set[str]:
+    return {knob["name"] for knob in configs.knobs() if knob["type"] == kind}
 
 
 def _fault(backend: str, knob: str, value: str, torch_version: str | None) -> str | None:

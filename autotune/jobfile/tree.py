@@ -53,13 +53,16 @@ class Node:
         if self.value is None:
             return {}
         if not isinstance(self.value, dict):
-            raise self.error(f"expected `{what}: value` lines, with a space after each colon.")
+            example = f"`{next(iter(known), 'key')}: ...`"
+            raise self.error(f"expected entries such as {example}, with a space after each colon.")
         spelling = {name.lower(): name for name in known}
         fields: dict[str, Node] = {}
         for key, node in self.value.items():
             name = spelling.get(key.strip().lower())
             if name is None:
-                names = list(spelling.values())
+                if key.partition(":")[0].lower() in spelling:
+                    raise node.error(f"`{key[:80]}` needs a space after its colon.")
+                names = [name for name in spelling.values() if name != "format"]
                 hint = nearest(key, names) or f" Known: {', '.join(names) or 'none'}."
                 raise node.error(f"unknown {what} `{key[:80]}`.{hint}")
             if name in fields:

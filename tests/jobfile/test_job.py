@@ -61,6 +61,17 @@ def test_files_as_people_save_them_read_like_the_clean_one(load, saved):
     assert load(saved) == load(CLEAN)
 
 
+def test_a_share_may_pass_the_whole(load):
+    assert load("command: x\nmax_slowdown: 300%").max_slowdown == 3
+
+
+@pytest.mark.parametrize("word", ["{trial-dir}", "{TRIAL_DIR}", "${trial_dir}", "{{ trial_dir }}"])
+def test_a_misspelt_placeholder_is_refused_but_a_shell_variable_is_not(load, word):
+    with pytest.raises(BadInput, match="is not filled in"):
+        load(f"command: python t.py --out {word}")
+    assert load("command: python t.py ${TRIAL_DIR} {train_dir}").command.endswith("{train_dir}")
+
+
 def test_a_list_keeps_each_word_as_written(load):
     job = load("command: [python, t.py, --lr, 1e-4, 010, no, {trial_dir}]")
     assert job.command == ["python", "t.py", "--lr", "1e-4", "010", "no", "{trial_dir}"]
@@ -76,7 +87,11 @@ def test_a_list_keeps_each_word_as_written(load):
         ("steps: 1.000", "expected a whole number"),
         ("steps: [1]", "expected one value"),
         ("seed: -1", "`seed`: must be greater"),
-        ("max_slowdown: 5", "`max_slowdown`"),
+        ("max_slowdown: 5", "could mean 5% or 500%"),
+        ("max_slowdown: 1", "could mean 1% or 100%"),
+        ("budget: {trials:3}", "needs a space after its colon"),
+        ("budget: 30m", "entries such as `replays: ...`"),
+        ("env: {OUT: '{trail_dir}/x'}", "Did you mean `{trial_dir}`?"),
         ("memory_limit: 40", "needs a unit"),
         ("memory_limit: lots", "`memory_limit`"),
         ("budget: {time: 1:30}", "`1:30` is not a duration"),

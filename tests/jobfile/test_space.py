@@ -25,6 +25,8 @@ def values(text):
         ("vmm: {page_size: {min: 2MiB, max: 10MiB}}", ["2MiB", "4MiB", "8MiB", "10MiB"]),
         ("vmm: {page_size: {min: 2MiB, max: 6MiB, step: 2MiB}}", ["2MiB", "4MiB", "6MiB"]),
         ("vmm: {stitch_threshold: [off, 1GiB]}", ["off", "1GiB"]),
+        ("vmm: {stitch_threshold: false}", ["off"]),
+        ("native: {max_split_size_mb: [null, 128]}", ["default", "128"]),
         ("native: {expandable_segments: yes}", ["True"]),
         ("native: {max_split_size_mb: {min: 64, max: 256MiB}}", ["64", "128", "256"]),
         (
@@ -41,6 +43,8 @@ def test_a_scalar_fixes_a_list_searches_and_a_range_spreads(text, expected):
     ("text", "cause"),
     [
         ("vmn:", "Did you mean `vmm`?"),
+        ("{backend: vmm, page_size: 2MiB}", "Knobs sit under their backend"),
+        ("native: {max_split_size_mb: {min: 32MB, max: 1GiB}}", "whole number of MiB"),
         ("vmm: {page_sise: 2MiB}", "Did you mean `page_size`?"),
         ("pool: {page_size: 2MiB}", "unknown pool knob `page_size`"),
         ("cudaMallocAsync: {max_split_size_mb: 64}", "unknown cudaMallocAsync knob"),
