@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from autotune.configs import Config
 from autotune.search.result import Candidate
 from autotune.search.stages import Search
 from autotune.search.standing import Standing
@@ -29,6 +30,10 @@ def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
         )
     if search.current not in search.screened:
         yield f"Your present setting, `{search.current}`, can only be compared on a GPU."
+    backends = dict.fromkeys(branch.backend for branch in search.job.space.branches)
+    skipped = [f"`{name}`" for name in backends if not Config(f"backend:{name}").replayable]
+    if skipped and not search.job.space.bundled:
+        yield f"Your space holds {', '.join(skipped)}, which can only be compared on a GPU."
     if search.traces[0].failed_request_bytes:
         yield "The trace ends where the job ran out of memory. The rest of it may need more."
     if 0 < search.traces[0].steps < _FEW_STEPS:

@@ -23,6 +23,7 @@ def test_every_figure_is_predicted_and_matches_a_replay(search, trace):
     assert result.best.predicted_slowdown <= 0.01
     assert {result.evidence, *(c.evidence for c in result.candidates())} == {"predicted"}
     assert (result.steps_seen, result.resumed_trials, result.trials) == (16, 0, [])
+    assert "`async`, `cudaMallocAsync`, which can only be compared on a GPU" in result.warnings[-1]
     assert result.apply.fallback.startswith(configs.EXPANDABLE)
 
 
