@@ -90,8 +90,8 @@ def _wait(job: Supervised, reports: Reports, deadline: float, cancel: threading.
 
 
 def _summarise(spec: TrialSpec, ending: outcome.Ending, base_env: Mapping[str, str]) -> Finished:
-    inherited = {f"SECRET_{n}": v for n, v in enumerate(secrets.named_secrets(base_env))}
-    hidden = {**inherited, **spec.job_env}
+    known = secrets.named_secrets(base_env) | secrets.option_secrets(spec.command)
+    hidden = {f"SECRET_{n}": value for n, value in enumerate(known)} | spec.job_env
     status, reason = outcome.classify(spec, ending)
     log = secrets.redact(ending.log, hidden)
     ranks = ending.ranks or (ending.reports[:1] if status == "ok" else [])

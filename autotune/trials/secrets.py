@@ -18,8 +18,10 @@ _SECRET_NAME = re.compile(
 )
 _URI_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)([^\s/]{1,1024})(@)")
 _SECRET_OPTION = re.compile(
-    r"(--[\w-]{0,40}(?:token|secret|password|api[_-]?key)(?:=| +))(?!-)\S+", re.IGNORECASE
+    r"(--[\w-]{0,40}(?:token|secret|password|api[_-]?key)(?:=| +))(?!-)(\S+)", re.IGNORECASE
 )
+# These say how to log in, not with what. Our own Ray runs under RAY_AUTH_MODE=token.
+_SETTING_NAME = re.compile(r"_(MODE|TYPE|METHOD)$", re.IGNORECASE)
 # Shorter values, such as `1` or `true`, are settings, and hiding them would shred the text.
 _SHORTEST_SECRET = 4
 _SHORTEST_JOB_VALUE = 8
@@ -48,7 +50,17 @@ def named_secrets(env: Mapping[str, str]) -> set[str]:
     values = {
         value
         for name, value in env.items()
-        if _SECRET_NAME.search(name) and value.lower() not in ("true", "false", "none")
+        if _SECRET_NAME.search(name)
+        and not _SETTING_NAME.search(name)
+        and value.lower() not in ("true", "false", "none")
     }
     values |= {match[2] for value in env.values() for match in _URI_PASSWORD.finditer(value)}
     return {value for value in values if len(value) >= _SHORTEST_SECRET}
+
+
+def option_secrets(command: str | list[str]) -> set[str]:
+    """The values of options such as `--hub_token`, which a job may print in any form."""
+    line = command if isinstance(command, str) else " ".join(command)
+    values = {match[2].strip("'\"") for match in _SECRET_OPTION.finditer(line)}
+    # `--pad_token none` and its like name no secret, and are too common to hide everywhere.
+    return {value for value in values if len(value) >= _SHORTEST_JOB_VALUE}

@@ -66,6 +66,13 @@ def test_redaction(text, expected):
     assert redact(text, job_env | {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}) == expected
 
 
+def test_a_log_hides_a_secret_option_in_any_form_and_keeps_the_word_token(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    command = ["sh", "-c", 'echo "tokenizer: [$2]"', "sh", "--hub_token", "hf_abcdefgh"]
+    run_trial(make_spec(tmp_path, command), tmp_path)
+    assert (tmp_path / "trial/log.txt").read_text() == "tokenizer: [[redacted]]\n"
+
+
 SMALL, BIG, BIG_TOO = GPUS = [
     machine.Gpu("small", "GPU-a1", 1),
     machine.Gpu("big", "GPU-b1", 2),
