@@ -138,6 +138,8 @@ def config_in(variables: Mapping[str, str], place: str) -> configs.Config:
 def load(path: str | Path) -> Job:
     """Read a job file. Its `space` comes back as a Space, and its paths absolute."""
     path = Path(path)
+    if path.suffix.lower() in (".csv", ".xz", ".gz", ".bz2", ".pickle", ".pkl"):
+        raise BadInput(f"{path} looks like a trace. Name it in a job file, as `trace: {path}`.")
     root = tree.read(path)
     if isinstance(root.value, dict) and "format" in root.value:
         spaces.check_version(root.value["format"], "job file")

@@ -74,7 +74,12 @@ class Node:
 def read(path: Path) -> Node:
     """Tabs and no-break spaces that stand where YAML wants spaces count as spaces."""
     text = read_text(path, MAX_BYTES).replace("\N{NO-BREAK SPACE}", " ")
-    return parse(_LAYOUT.sub(lambda run: run[0].expandtabs(), text), str(path))
+    try:
+        return parse(_LAYOUT.sub(lambda run: run[0].expandtabs(), text), str(path))
+    except BadInput as error:
+        if re.search(r"(?m)^ *\t", text) and re.search(r"(?m)^ +\S", text):
+            raise BadInput(f"{error} The file indents with both tabs and spaces.") from None
+        raise
 
 
 def parse(text: str, source: str) -> Node:
@@ -95,8 +100,10 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     problem = str(error.problem)
     if "'\\t'" in problem:
         return "it holds a tab. Use spaces."
-    if "mapping values are not allowed" in problem:
-        return "check the indentation, and put quotes around a value that holds `: `."
+    if "'`'" in problem:
+        return "it holds a backquote. Remove the Markdown fence, or quote the value."
+    if "expected <block end>" in problem or "mapping values are not allowed" in problem:
+        return "check the indentation, and put quotes around a value with `: `, `{` or quotes."
     return f"{problem}."
 
 

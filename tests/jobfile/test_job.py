@@ -104,6 +104,7 @@ def test_a_list_keeps_each_word_as_written(load):
         ("steps: *nowhere", "no anchor"),
         ("steps: a: b", "not valid YAML"),
         ("steps: \x07", "control character"),
+        ("```", "Markdown fence"),
         ("format: 2", "format 2"),
         ("steps: " + "[" * 5000, "nested more than 16"),
     ],
@@ -119,6 +120,13 @@ def test_an_error_names_the_file_the_line_and_the_cause(load, line, cause):
 def test_a_file_that_is_not_one_job_is_refused(load, text):
     with pytest.raises(BadInput, match="line"):
         load(text)
+
+
+def test_mixed_indentation_and_a_trace_in_place_of_a_job_are_named(load):
+    with pytest.raises(BadInput, match="both tabs and spaces"):
+        load("command: x\nbudget:\n  replays: 3\n\ttrials: 4\n")
+    with pytest.raises(BadInput, match="as `trace: snapshot"):
+        jobfile.load("snapshot.pickle")
 
 
 def test_limits_hold_for_size_and_for_aliases(load):
