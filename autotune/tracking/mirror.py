@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.tracking.server import session, sqlite_path, sqlite_uri
-
-EXPERIMENT = "autotune"
+from autotune.tracking.server import (
+    EXPERIMENT,
+    artifacts_uri,
+    follow_move,
+    session,
+    sqlite_path,
+    sqlite_uri,
+)
 
 _KEY = "autotune.key"
 _PARENT = "mlflow.parentRunId"
@@ -40,6 +45,8 @@ class Mirror:
 
             if (database := sqlite_path(uri)) and not database.exists():
                 _create_database(database)
+            elif database:
+                follow_move(database)
             self._client = MlflowClient(uri)
             self.experiment_id = self._experiment()
 
@@ -66,7 +73,7 @@ class Mirror:
         if found := self._client.get_experiment_by_name(EXPERIMENT):
             return str(found.experiment_id)
         database = sqlite_path(self._uri)
-        location = database and database.with_name("mlflow-artifacts").as_uri()
+        location = database and artifacts_uri(database)
         return str(self._client.create_experiment(EXPERIMENT, artifact_location=location))
 
     def _find(self, tag: str, value: str) -> list[Any]:
@@ -113,6 +120,8 @@ def download(uri: str, run_id: str, name: str, folder: Path) -> Path:
     database = sqlite_path(uri)
     if database and not database.exists():
         raise BadInput(f"There is no MLflow database at {database}. Name one with --tracking-uri.")
+    if database:
+        follow_move(database)
     with session(uri):
         from mlflow import MlflowClient, MlflowException
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import logging
 import os
 import re
+import sqlite3
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from autotune.errors import AutotuneError, JobBroken
 
 DATABASE = "mlflow.db"
+EXPERIMENT = "autotune"
 
 # MLflow reads some of these once, on import.
 QUIET = {
@@ -27,6 +29,7 @@ QUIET = {
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 _PASSWORD = re.compile(r"(://[^/:@]*):(.*)@")
 _SQLITE = "sqlite:///"
+_ARTIFACTS = "mlflow-artifacts"
 
 
 class Unreachable(JobBroken):
@@ -43,6 +46,26 @@ def sqlite_uri(path: Path) -> str:
 
 def sqlite_path(uri: str) -> Path | None:
     return Path(unquote(uri.removeprefix(_SQLITE))).absolute() if uri.startswith(_SQLITE) else None
+
+
+def artifacts_uri(database: Path) -> str:
+    return database.absolute().with_name(_ARTIFACTS).as_uri()
+
+
+def follow_move(database: Path) -> None:
+    """MLflow stores absolute paths and has no call to change them, but run folders get moved."""
+    if not database.with_name(_ARTIFACTS).is_dir():
+        return
+    here = artifacts_uri(database)
+    with suppress(sqlite3.Error), closing(sqlite3.connect(database)) as store, store:
+        moved = store.execute(
+            "SELECT artifact_location FROM experiments WHERE name = ? AND artifact_location LIKE ?",
+            (EXPERIMENT, f"file:%/{_ARTIFACTS}"),
+        ).fetchone()
+        if moved and moved[0] != here:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                change = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
+                store.execute(change, (moved[0], here))
 
 
 def without_password(uri: str) -> str:

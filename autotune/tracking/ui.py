@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from autotune.errors import BadInput, JobBroken
-from autotune.tracking.server import QUIET, sqlite_uri
+from autotune.tracking.server import QUIET, follow_move, sqlite_uri
 
 _HOST = "127.0.0.1"
 
@@ -31,6 +31,7 @@ def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise BadInput(f"Cannot use port {port}: {error.strerror}. Try another --port.") from None
+    follow_move(database)
     print(f"Open {link(f'http://{_HOST}:{port}', experiment_id)}", flush=True)
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--backend-store-uri", sqlite_uri(database), "--workers", "1"]

@@ -14,7 +14,7 @@ def no_team_server(monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
-def test_syncing_again_updates_runs_and_adds_no_duplicate(tmp_path):
+def test_syncing_again_adds_no_duplicate_and_follows_a_moved_folder(tmp_path):
     folder = tmp_path / "données 100% #1?"
     folder.mkdir()
     (folder / "best.env").write_text("A=1\n")
@@ -38,6 +38,14 @@ def test_syncing_again_updates_runs_and_adds_no_duplicate(tmp_path):
     assert tracking.download(uri, child.info.run_id, "best.env", tmp_path).read_text() == "A=1\n"
     with pytest.raises(BadInput, match="has no run"):
         tracking.download(uri, "0" * 32, "best.env", tmp_path)
+
+    moved = tracking.choose_uri(None, folder.rename(tmp_path / "moved"))
+    assert tracking.download(moved, parent, "best.env", tmp_path).read_text() == "A=1\n"
+    mirror = Mirror(moved)
+    mirror.sync(
+        mirror.parent("new", "job"), [Entry("", "job", {}, {}, {})], [tmp_path / "best.env"]
+    )
+    assert not folder.exists()
 
 
 def test_a_server_that_is_down_is_reported_without_its_password():
