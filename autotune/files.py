@@ -28,6 +28,9 @@ def write_atomic(path: Path, content: str | bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # The reader has never heard of the partial file.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import itertools
 import json
@@ -43,9 +44,16 @@ class RunFolder:
         """The kernel drops the lock when its holder dies, so none is ever stale."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
         except (FileExistsError, NotADirectoryError):
             raise BadInput(f"{self.path} is not a folder. Choose another with --out.") from None
-        with (self.path / ".lock").open("a") as lock:
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
+                raise
+            raise BadInput(
+                f"Cannot write in {self.path}: {error.strerror}. Choose another folder with --out."
+            ) from None
+        with lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -54,6 +62,10 @@ class RunFolder:
                     "with --out."
                 ) from None
             yield
+
+    def owns(self, path: Path) -> bool:
+        """Whether starting afresh would move this file away."""
+        return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in _OURS)
 
     def claim(self, fingerprint: Mapping[str, str]) -> str | None:
         """Resumes a search with this fingerprint, or sets the old one aside and says why."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from autotune import export, report, traces, tracking
-from autotune.errors import JobBroken
+from autotune.errors import BadInput, JobBroken
 from autotune.files import write_atomic
 from autotune.jobfile import Job
 from autotune.search import fingerprint, measuring, predicting, studies
@@ -67,6 +67,11 @@ def run_search(
     mode = mode_of(job, bool(ray_address or cluster))
     trace = check(job, mode)
     folder = folder_of(job, out)
+    if trace and folder.owns(trace.path):
+        raise BadInput(
+            f"{job.path}: its trace is part of the search in {folder.path}, which this one would "
+            "replace. Copy the trace elsewhere, or choose another folder with --out."
+        )
     uri = tracking.choose_uri(tracking_uri, folder.path if out else folder.path.parent)
     gpus = machine.local_gpus() if mode == "measure" and not ray_address else []
     marks = fingerprint.of(job, trace.digest if trace else None, gpus)

@@ -7,6 +7,7 @@ import shutil
 from autotune.configs import DEFAULT
 from autotune.errors import BadInput
 from autotune.jobfile import Space
+from autotune.runtime import library
 from autotune.runtime.adapter_build import find_compiler
 from autotune.search import stages
 from autotune.search.folder import TRACES
@@ -36,7 +37,8 @@ def predict(search: Search) -> None:
 
 
 def _usable(search: Search, space: Space) -> Space:
-    if space.torch_only() == space or find_compiler():
+    is_built = any(library.cache_directory().glob("adapter-*.so"))
+    if space.torch_only() == space or is_built or find_compiler():
         return space
     search.warnings.append(
         "No C++ compiler was found, and the bundled backends need one to build their torch "

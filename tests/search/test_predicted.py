@@ -10,6 +10,7 @@ from stand_in_gpu import write_trace
 from autotune import configs, jobfile, replay, traces
 from autotune.errors import BadInput
 from autotune.search.folder import RunFolder
+from autotune.search.pipeline import run_search
 from autotune.search.replays import Replays
 from autotune.search.runs import Runs
 
@@ -40,11 +41,14 @@ def test_keep_what_you_have(search, monkeypatch):
     assert search().verdict.kind == "keep"
 
 
-def test_without_a_compiler_only_torchs_settings_are_tuned(search, monkeypatch):
+def test_without_a_compiler_only_torchs_settings_are_tuned(search, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "/no/such/compiler")
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path))
     result = search()
     assert all(entry.config.startswith("backend:native") for entry in result.screened)
     assert "No C++ compiler" in result.warnings[0]
+    (tmp_path / "adapter-built-ahead.so").touch()
+    assert search().verdict.kind == "bundled"
 
 
 @pytest.mark.parametrize("part", ["trace", "space", "memory limit"])
@@ -58,6 +62,22 @@ def test_a_change_starts_afresh_and_keeps_the_old_search(search, trace, tmp_path
     assert new.resumed_trials == 0
     assert new.mlflow.run_id != old.mlflow.run_id
     assert RunFolder(tmp_path / "run/earlier-1").result() == old
+
+
+def test_a_trace_inside_the_run_folder_is_not_moved_away(search, tmp_path):
+    search()
+    (tmp_path / "again.yaml").write_text("trace: run/trace/trace.csv\n")
+    with pytest.raises(BadInput, match="Copy the trace elsewhere"):
+        run_search(jobfile.load(tmp_path / "again.yaml"), tmp_path / "run")
+    assert (tmp_path / "run/trace/trace.csv").exists()
+
+
+def test_a_folder_that_cannot_be_made_is_bad_input(tmp_path):
+    with (
+        pytest.raises(BadInput, match="Cannot write in"),
+        RunFolder(tmp_path / ("x" * 300)).locked(),
+    ):
+        pass
 
 
 def test_two_searches_cannot_share_a_folder(search, tmp_path):
