@@ -15,7 +15,10 @@ class AsyncBackend final : public Backend {
 
   Block obtain(Bytes bytes, Stream stream, const Effort& effort) override {
     if (!pool_) pool_ = device_.create_pool(release_threshold_bytes_);
-    if (effort.room_bytes != kUnlimited) reserved_bytes_ = device_.pool_reserved_bytes(*pool_);
+    // The driver trims by itself. What it grew by for a refused request must not raise the limit.
+    if (effort.room_bytes != kUnlimited) {
+      reserved_bytes_ = std::min(reserved_bytes_, device_.pool_reserved_bytes(*pool_));
+    }
     // The driver cannot be told of a limit, nor asked whether a request fits in its cache.
     const Bytes allowed_bytes = reserved_bytes_ + std::min(effort.room_bytes, ~reserved_bytes_);
     const Address address = device_.pool_allocate(*pool_, bytes, stream);
