@@ -124,7 +124,9 @@ def _session(problem: str, **options: Any) -> Iterator[None]:
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
         try:
-            ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+            # Workers import from the folder Ray starts in, where an `autotune` would shadow ours.
+            with contextlib.chdir("/"):
+                ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             raise JobBroken(redact(f"{problem}: {error}")) from error
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
