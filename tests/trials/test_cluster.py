@@ -144,3 +144,13 @@ def check_parallel_batches(answers, folder):
     threads = os.environ.get("OMP_NUM_THREADS", "free")
     assert sorted(logs[name] for name in ("a1", "b1")) == [f"{n} 0 {threads} clean" for n in (0, 1)]
     assert (folder / "a2/log.txt").read_text().strip() == logs["a2"]
+
+
+def test_a_folder_named_autotune_where_the_search_starts_does_not_reach_the_workers(tmp_path):
+    (tmp_path / "autotune").mkdir()
+    (tmp_path / "autotune" / "__init__.py").write_text("raise ImportError('the wrong autotune')")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "train.py").write_text(TRAINING)
+    command = driver(session(tmp_path / "job", [[("trial",)]]))
+    answers = subprocess.check_output(command, cwd=tmp_path, timeout=120).splitlines()
+    assert json.loads(answers[1]).get("status") == "ok"
