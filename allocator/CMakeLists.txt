@@ -37,10 +37,12 @@ install(TARGETS autotune LIBRARY DESTINATION autotune/lib)
 install(FILES torch/adapter.cpp include/autotune.h DESTINATION autotune/lib)
 
 if(AUTOTUNE_TESTS)
-  find_package(doctest REQUIRED)
+  # Not find_package: the CMake file in Debian's package points at /usr wherever it is unpacked.
+  find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h REQUIRED)
   file(GLOB tests CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(allocator_tests ${tests})
-  target_link_libraries(allocator_tests PRIVATE core doctest::doctest)
+  target_include_directories(allocator_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
+  target_link_libraries(allocator_tests PRIVATE core)
 endif()
 
 if(AUTOTUNE_BENCHMARKS)
