@@ -7,12 +7,13 @@ import signal
 import psutil
 import pytest
 import yaml
-from mlflow_server import answers, free_port
+from mlflow_server import answers
 from processes import is_running, wait_until
 from stand_in_gpu import write_trace
 
 from autotune import api, jobfile
 from autotune.export import read_env_file
+from autotune.runtime.ports import free_port
 
 
 def test_init_writes_a_job_that_loads_and_overwrites_nothing(shell):

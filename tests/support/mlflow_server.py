@@ -3,19 +3,14 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import urllib.request
 
 from processes import wait_until
 
+from autotune.runtime.ports import free_port
 from autotune.tracking.server import QUIET
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def answers(uri):

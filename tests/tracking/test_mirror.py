@@ -1,10 +1,10 @@
 import os
 
 import pytest
-from mlflow_server import free_port
 
 from autotune import tracking
 from autotune.errors import BadInput
+from autotune.runtime.ports import free_port
 from autotune.tracking import Entry, Mirror
 from autotune.tracking.server import session
 
