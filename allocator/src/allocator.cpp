@@ -69,10 +69,9 @@ Address Allocator::allocate(Bytes bytes, Stream stream) {
 void Allocator::free(Address address) {
   if (address == 0) return;
   const Guard guard(mutex_);
-  const LiveBlock* found = live_.find(address);
+  const LiveBlock* found = live_.extract(address);
   if (!found) throw std::invalid_argument("freed an address at which no live block starts");
-  const LiveBlock live = *found;
-  live_.erase(found);
+  const LiveBlock& live = *found;
   lower(statistics_.blocks, 1);
   lower(statistics_.allocated_bytes, round_up(live.bytes, 512));
   if (!other_streams_.empty() && defer(live)) return;

@@ -57,7 +57,7 @@ class VmmBackend final : public Backend {
   }
 
  private:
-  Arena& arena_for(Bytes size) { return arenas_[size > kLargestSmallBlock]; }
+  Arena& arena_for(Bytes size) { return size > kLargestSmallBlock ? arenas_[1] : arenas_[0]; }
 
   Device& device_;
   const Rounding round_;

@@ -1,6 +1,7 @@
 // The live blocks, by address.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "backends/backend.hpp"
@@ -14,61 +15,80 @@ struct LiveBlock {
   Backend* backend = nullptr;
 };
 
-// Open addressing with linear probing, at most an eighth full. It is on the path of every request,
-// where std::unordered_map would cost as much as all the rest. Address 0 marks an empty slot.
+// A chained hash table, at most a quarter full. It is on the path of every request, where
+// std::unordered_map would cost as much as all the rest. Buckets take four bytes, and the record
+// freed last is used next, so both stay in the processor's cache.
 class BlockTable {
  public:
   std::size_t size() const { return size_; }
 
   void insert(const LiveBlock& live) {
-    if (8 * ++size_ > mask_) enlarge();
-    slots_[slot_of(live.block.address)] = live;
+    if (spare_ == kNone) enlarge();
+    const Index index = std::exchange(spare_, records_[spare_].next);
+    records_[index].live = live;
+    link(index);
+    ++size_;
   }
 
-  // The pointer lasts until the table changes.
-  const LiveBlock* find(Address address) const {
-    const LiveBlock& slot = slots_[slot_of(address)];
-    return slot.block.address == 0 ? nullptr : &slot;
+  // The pointer lasts until the next insertion.
+  const LiveBlock* find(Address address) {
+    const Index index = link_to(address);
+    return index == kNone ? nullptr : &records_[index].live;
   }
 
-  void erase(const LiveBlock* live) {
-    auto empty = static_cast<std::size_t>(live - slots_.data());
-    for (std::size_t at = (empty + 1) & mask_; slots_[at].block.address != 0;
-         at = (at + 1) & mask_) {
-      // An entry moves back unless that would put it before its home.
-      if (((at - home_of(slots_[at].block.address)) & mask_) >= ((at - empty) & mask_)) {
-        slots_[empty] = slots_[at];
-        empty = at;
-      }
-    }
-    slots_[empty].block.address = 0;
+  // As `find`, but the block also leaves the table.
+  const LiveBlock* extract(Address address) {
+    Index& link = link_to(address);
+    if (link == kNone) return nullptr;
+    Record& record = records_[link];
+    const Index index = std::exchange(link, record.next);
+    record.next = std::exchange(spare_, index);
     --size_;
+    return &record.live;
   }
 
  private:
-  std::size_t home_of(Address address) const {
-    return ((address >> 9) * 0x9E3779B97F4A7C15 >> 36) & mask_;
+  using Index = std::uint32_t;
+  static constexpr Index kNone = 0;
+
+  struct Record {
+    LiveBlock live;
+    Index next = kNone;  // In the same bucket, or among the spare records.
+  };
+
+  Index& bucket_of(Address address) {
+    return buckets_[((address >> 9) * 0x9E3779B97F4A7C15 >> 36) & mask_];
   }
 
-  std::size_t slot_of(Address address) const {
-    std::size_t at = home_of(address);
-    while (slots_[at].block.address != address && slots_[at].block.address != 0) {
-      at = (at + 1) & mask_;
+  Index& link_to(Address address) {
+    Index* link = &bucket_of(address);
+    while (*link != kNone && records_[*link].live.block.address != address) {
+      link = &records_[*link].next;
     }
-    return at;
+    return *link;
   }
 
+  void link(Index index) {
+    Record& record = records_[index];
+    record.next = std::exchange(bucket_of(record.live.block.address), index);
+  }
+
+  // Every record is in use.
   [[gnu::noinline]] void enlarge() {
-    std::vector<LiveBlock> old(2 * slots_.size());
-    old.swap(slots_);
-    mask_ = slots_.size() - 1;
-    for (const LiveBlock& live : old) {
-      if (live.block.address != 0) slots_[slot_of(live.block.address)] = live;
-    }
+    const auto used = static_cast<Index>(records_.size());
+    std::vector<Index> buckets(std::size_t{8} * used);
+    records_.resize(std::size_t{2} * used);
+    buckets_.swap(buckets);
+    mask_ = buckets_.size() - 1;
+    for (Index index = 1; index < used; ++index) link(index);
+    for (Index index = 2 * used; index-- > used;)
+      records_[index].next = std::exchange(spare_, index);
   }
 
-  std::size_t mask_ = 1023;
-  std::vector<LiveBlock> slots_{mask_ + 1};
+  std::vector<Record> records_{1};
+  std::vector<Index> buckets_{kNone};
+  std::size_t mask_ = 0;
+  Index spare_ = kNone;
   std::size_t size_ = 0;
 };
 
