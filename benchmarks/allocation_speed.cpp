@@ -1,11 +1,13 @@
 // Nanoseconds per allocation or free with a warm cache: `vmm` against best fit on std::map and
-// std::set. Both look a freed block up by its address, and both take a mutex.
+// std::set. Both look a freed block up by its address, and both take a mutex. The two take
+// turns for three seconds, and each one's fastest pass counts.
 //
 // Usage: xzcat TRACE.csv.xz | allocation_speed
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <iostream>
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <set>
@@ -14,6 +16,7 @@
 
 #include "allocator.hpp"
 #include "device/simulated.hpp"
+#include "traces/parser.hpp"
 
 using namespace autotune;
 
@@ -74,21 +77,27 @@ struct Request {
   Bytes bytes;  // Zero for a free.
 };
 
+Trace read_trace(std::istream& input) {
+  TraceParser parser;
+  parser.feed(std::string(std::istreambuf_iterator<char>(input), {}));
+  return parser.finish();
+}
+
 // Ends with every block freed, so that it can be repeated.
-std::vector<Request> read_requests(std::istream& input) {
+std::vector<Request> requests_of(const Trace& trace) {
   std::vector<Request> requests;
-  std::map<std::size_t, std::size_t> slots;
+  std::map<std::uint32_t, std::size_t> slots;
   std::vector<std::size_t> spare;
-  for (std::string line; std::getline(input, line);) {
-    std::size_t id = 0;
-    Bytes bytes = 0;
-    if (std::sscanf(line.c_str(), "a,%zu,%lu", &id, &bytes) == 2 && bytes != 0) {
+  for (std::size_t row = 0; row < trace.ops.size(); ++row) {
+    const Op op = trace.ops[row];
+    const std::uint32_t block = trace.blocks[row];
+    if ((op == Op::kAllocate || op == Op::kInherit) && trace.block_bytes[block] != 0) {
       if (spare.empty()) spare.push_back(slots.size());
-      requests.push_back({slots[id] = spare.back(), bytes});
+      requests.push_back({slots[block] = spare.back(), trace.block_bytes[block]});
       spare.pop_back();
-    } else if (std::sscanf(line.c_str(), "f,%zu", &id) == 1 && slots.count(id)) {
-      requests.push_back({spare.emplace_back(slots[id]), 0});
-      slots.erase(id);
+    } else if (op == Op::kFree && slots.count(block)) {
+      requests.push_back({spare.emplace_back(slots[block]), 0});
+      slots.erase(block);
     }
   }
   for (const auto& entry : slots) requests.push_back({entry.second, 0});
@@ -113,12 +122,13 @@ double nanoseconds_per_event(Subject& subject, const std::vector<Request>& reque
 }  // namespace
 
 int main() {
-  const std::vector<Request> requests = read_requests(std::cin);
+  const std::vector<Request> requests = requests_of(read_trace(std::cin));
   SimulatedDevice device;
   Allocator vmm(device, parse_config("backend:vmm"));
   TreeBestFit tree;
   double vmm_ns = 1e9, tree_ns = 1e9;
-  for (int round = 0; round < 40; ++round) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(3);
+  while (std::chrono::steady_clock::now() < end) {
     vmm_ns = std::min(vmm_ns, nanoseconds_per_event(vmm, requests));
     tree_ns = std::min(tree_ns, nanoseconds_per_event(tree, requests));
   }
