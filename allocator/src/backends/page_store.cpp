@@ -6,14 +6,14 @@ namespace autotune {
 
 Extent PageStore::add_range(Bytes bytes) {
   if (bytes > kLargestRange) throw OutOfMemory("no address range is that large");
-  const Range range{device_.reserve_range(bytes), bytes};
+  const Address base = device_.reserve_range(bytes);
   if (spare_ranges_.empty()) {
     spare_ranges_.push_back(ranges_.size());
     ranges_.emplace_back();
   }
   const Bytes number = spare_ranges_.back();
   spare_ranges_.pop_back();
-  ranges_[number] = range;
+  ranges_[number] = base;
   return {number << kRangeShift, (number << kRangeShift) + bytes};
 }
 

@@ -22,7 +22,7 @@ class PageStore {
   explicit PageStore(Device& device) : device_(device) {}
 
   Address address(Bytes offset) const {
-    return ranges_[offset >> kRangeShift].base + (offset & (kRangeStride - 1));
+    return ranges_[offset >> kRangeShift] + (offset & (kRangeStride - 1));
   }
   Bytes reserved_bytes() const { return reserved_bytes_; }
   std::size_t records() const { return pages_.size() + ranges_.size(); }
@@ -48,15 +48,10 @@ class PageStore {
   static constexpr int kRangeShift = 44;
   static constexpr Bytes kRangeStride = Bytes{1} << kRangeShift;
 
-  struct Range {
-    Address base;
-    Bytes bytes;  // Zero for an unused number.
-  };
-
   const Page& page_at(Bytes offset) const { return pages_.upper_bound(offset)->second; }
 
   Device& device_;
-  std::vector<Range> ranges_;
+  std::vector<Address> ranges_;  // Where each begins, by its number.
   std::vector<std::size_t> spare_ranges_;
   std::map<Bytes, Page> pages_;  // By the offset of their end.
   std::vector<Page> unmapped_;
