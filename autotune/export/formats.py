@@ -11,8 +11,7 @@ import yaml
 from autotune.errors import BadInput
 from autotune.runtime.hook import CONFIG_VARIABLE
 from autotune.units import nearest
-
-VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+from autotune.variables import VARIABLE_NAME
 
 
 def _env(variables: Mapping[str, str]) -> str:

@@ -8,9 +8,9 @@ import shlex
 from pathlib import Path
 
 from autotune.errors import BadInput, check_format
-from autotune.export.formats import VARIABLE_NAME
 from autotune.files import read_text
 from autotune.runtime.hook import ALLOCATOR_VARIABLES, EXPORT_FORMAT, FORMAT_VARIABLE
+from autotune.variables import VARIABLE_NAME
 
 LIMIT_BYTES = 64 << 10
 

@@ -19,6 +19,7 @@ from autotune.jobfile import tree
 from autotune.jobfile.tree import Node
 from autotune.runtime.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
 from autotune.units import parse_duration, parse_fraction, parse_size
+from autotune.variables import TRIAL_DIR, VARIABLE_NAME
 
 _NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
 
@@ -176,7 +177,7 @@ def _command(node: Node) -> str | list[str]:
         return node.value.strip()
     if isinstance(node.value, list) and node.value:
         # Without quotes, YAML reads {trial_dir} as a mapping.
-        words = ["{trial_dir}" if word == {"trial_dir": None} else word for word in node.plain()]
+        words = [TRIAL_DIR if word == {"trial_dir": None} else word for word in node.plain()]
         if all(isinstance(word, str) for word in words):
             return words
     raise node.error("`command` must be a line of text, or a list of words.")
@@ -185,15 +186,15 @@ def _command(node: Node) -> str | list[str]:
 def _check_placeholders(node: Node) -> None:
     """A misspelt one would become a folder of that name, shared by all trials."""
     for found in _NEAR_TRIAL_DIR.finditer(str(node.plain())):
-        if found[0] != "{trial_dir}":
-            raise node.error(f"`{found[0]}` is not filled in. Did you mean `{{trial_dir}}`?")
+        if found[0] != TRIAL_DIR:
+            raise node.error(f"`{found[0]}` is not filled in. Did you mean `{TRIAL_DIR}`?")
 
 
 def _env(node: Node) -> dict[str, str]:
     if not isinstance(node.value, dict):
         raise node.error("`env` takes `NAME: value` lines.")
     for name, entry in node.value.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        if not VARIABLE_NAME.fullmatch(name):
             raise entry.error("a variable's name holds letters, digits and `_`, then `: `.")
         if not isinstance(entry.value, str):
             raise entry.error(f'`{name}` needs text as its value. Use quotes, or "" for none.')

@@ -13,6 +13,7 @@ from autotune.search.result import Apply, Baselines, Candidate, SearchResult, Ve
 from autotune.search.stages import Search
 from autotune.search.standing import Standing
 from autotune.trials.secrets import redact
+from autotune.variables import TRIAL_DIR
 
 
 def summarise(search: Search, standing: Standing | None) -> SearchResult:
@@ -103,9 +104,7 @@ def _in_folder(search: Search, trace: Path) -> str:
 
 def _apply(search: Search) -> Apply:
     job = search.job
-    command = redact(job.command_line or "python train.py", job.env).replace(
-        "{trial_dir}", "output"
-    )
+    command = redact(job.command_line or "python train.py", job.env).replace(TRIAL_DIR, "output")
     elsewhere = job.command and job.folder != Path.cwd()
     start = f"cd {shlex.quote(_short(job.folder, Path.cwd()))} && " if elsewhere else ""
     env, shell = (

@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from autotune.errors import AutotuneError, JobBroken
+from autotune.variables import variables_set
 
 DATABASE = "mlflow.db"
 EXPERIMENT = "autotune"
@@ -75,12 +76,11 @@ def without_password(uri: str) -> str:
 @contextmanager
 def session(uri: str) -> Iterator[None]:
     """Import and call MLflow inside this. The caller's environment is put back afterwards."""
-    before = dict(os.environ)
-    os.environ.update(_IMPATIENT | before | QUIET)
+    timeouts = {name: os.environ.get(name, value) for name, value in _IMPATIENT.items()}
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # Its retries quote the URI.
     try:
-        with redirect_stdout(sys.stderr):
+        with variables_set(timeouts | QUIET), redirect_stdout(sys.stderr):
             yield
     except AutotuneError:
         raise
@@ -92,6 +92,3 @@ def session(uri: str) -> Iterator[None]:
         raise Unreachable(f"MLflow at {where} failed: {cause[:200].rstrip('.')}.") from None
     finally:
         logging.disable(disabled)
-        for name in {*_IMPATIENT, *QUIET}:
-            os.environ.pop(name)
-            os.environ.update({name: before[name]} if name in before else {})

@@ -15,8 +15,8 @@ import psutil
 
 from autotune.runtime import hook, ports
 from autotune.trials.records import TrialSpec
+from autotune.variables import TRIAL_DIR
 
-TRIAL_DIR = "{trial_dir}"
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 _TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "COMET_", "NEPTUNE_", "CLEARML_TASK", "SWANLAB_")

@@ -19,7 +19,7 @@ LAYERS = [
     {"replay"},
     {"traces", "configs"},
     {"files"},
-    {"units"},
+    {"units", "variables"},
     {"runtime"},
     {"errors", "__init__", "__version__"},
 ]
