@@ -113,13 +113,9 @@ def screened(result: Record, compared: dict[str, Record]) -> Markup | None:
     return _svg(axes, "Predicted memory against speed")
 
 
-def measured(result: Record, compared: dict[str, Record]) -> Markup | None:
-    shown = {one["config"] for one in compared.values()}
-    others = [("finalist", one) for one in result["finalists"] if one["config"] not in shown]
+def measured(result: Record, listed: list[tuple[str, Record]]) -> Markup | None:
     timed = [
-        (role, one)
-        for role, one in [*compared.items(), *others]
-        if one["time_ratio"] and one["peak_reserved_bytes"]
+        (role, one) for role, one in listed if one["time_ratio"] and one["peak_reserved_bytes"]
     ]
     if not timed:
         return None

@@ -41,13 +41,14 @@ def render(result: dict[str, Any], traces: list[Trace]) -> str:
         outcome=lambda name: _OUTCOMES.get(name, name),
     )
     compared = _compared(result)
+    listed = _listed(result, compared)
     front = charts.pareto_front(result["screened"])
     return environment.get_template("report.html").render(
         result=result,
-        rows=list(_rows(result, compared)),
+        rows=list(_rows(result, listed)),
         timeline=traces and charts.timeline(traces[0], compared, result["memory_limit_bytes"]),
         screened_chart=charts.screened(result, compared),
-        measured_chart=charts.measured(result, compared),
+        measured_chart=charts.measured(result, listed),
         front=front,
         version=__version__,
     )
@@ -62,10 +63,15 @@ def _compared(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return compared
 
 
-def _rows(result: dict[str, Any], compared: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _listed(result: dict[str, Any], compared: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Every candidate with its role: those compared, then the other finalists."""
     shown = {one["config"] for one in compared.values()}
     others = [("finalist", one) for one in result["finalists"] if one["config"] not in shown]
-    for role, one in [*compared.items(), *others]:
+    return [*compared.items(), *others]
+
+
+def _rows(result: dict[str, Any], listed: list[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
+    for role, one in listed:
         won = bool(result["best"]) and one["config"] == result["best"]["config"]
         yield one | {"label": charts.LABELS[role], "won": won}
 

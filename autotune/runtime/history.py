@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TextIO
 from autotune.errors import AutotuneError
 
 TRACE_FORMAT = 1
+HEADER = ("op", "id", "bytes", "stream", "step_us", "note")
 Entry = Mapping[str, Any]
 Row = tuple[Any, ...]
 
@@ -84,7 +85,7 @@ def rows(
 
 def write_trace(file: TextIO, facts: Mapping[str, Any], body: Iterable[Row]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(("op", "id", "bytes", "stream", "step_us", "note"))
+    writer.writerow(HEADER)
     for key, value in {"format": TRACE_FORMAT, **facts}.items():
         writer.writerow(("m", "", "", "", "", f"{key}={value}"))
     writer.writerows(body)

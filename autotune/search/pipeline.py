@@ -55,6 +55,11 @@ def folder_of(job: Job, out: Path | None) -> RunFolder:
     return RunFolder(out or DEFAULT_ROOT / job.name)
 
 
+def tracking_uri_of(out: Path | None, given: str | None) -> str:
+    """Searches in the default place share one database."""
+    return tracking.choose_uri(given, RunFolder(out or DEFAULT_ROOT).path)
+
+
 def run_search(
     job: Job,
     out: Path | None = None,
@@ -72,7 +77,7 @@ def run_search(
             f"{job.path}: its trace is part of the search in {folder.path}, which this one would "
             "replace. Copy the trace elsewhere, or choose another folder with --out."
         )
-    uri = tracking.choose_uri(tracking_uri, folder.path if out else folder.path.parent)
+    uri = tracking_uri_of(out, tracking_uri)
     gpus = machine.local_gpus() if mode == "measure" and not ray_address else []
     marks = fingerprint.of(job, trace.digest if trace else None, gpus)
 

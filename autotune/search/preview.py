@@ -82,7 +82,5 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         screening_seconds=screening_seconds,
         stepping_seconds=stepping_seconds,
         run_folder=str(folder),
-        tracking_uri=tracking.without_password(
-            tracking.choose_uri(uri, folder if out else folder.parent)
-        ),
+        tracking_uri=tracking.without_password(pipeline.tracking_uri_of(out, uri)),
     )

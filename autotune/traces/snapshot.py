@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
+from autotune.runtime.history import HEADER
 from autotune.traces.history import History, Record, Row
 from autotune.traces.pickles import load_plain, records, text, whole
 from autotune.traces.trace import Trace
@@ -19,7 +20,6 @@ HOW_TO_RECORD = (
     '`torch.cuda.memory._dump_snapshot("snapshot.pickle")` after some steps.'
 )
 
-_HEADER = ("op", "id", "bytes", "stream", "step_us", "note")
 _ROWS_PER_CHUNK = 10_000
 
 
@@ -39,7 +39,7 @@ def read(path: Path, content: bytes, device: int | None) -> Trace:
     name = f"cuda:{device}" + (f" (one of {len(histories)})" if len(histories) > 1 else "")
     metadata = {"device": name} | _metadata(snapshot, history)
     rows = itertools.chain(
-        [_HEADER],
+        [HEADER],
         (("m", "", "", "", "", f"{key}={value}") for key, value in metadata.items()),
         history.rows(_step_ends_us(snapshot, device)),
     )
@@ -107,7 +107,7 @@ def _as_csv(rows: Iterable[Row]) -> Iterator[bytes]:
         buffer = io.StringIO()
         # Line breaks inside a note must not pass for the end of a row.
         csv.writer(buffer, lineterminator="\n").writerows(
-            row if len(row) < len(_HEADER) else (*row[:-1], re.sub("[\0\r\n]", " ", str(row[-1])))
+            row if len(row) < len(HEADER) else (*row[:-1], re.sub("[\0\r\n]", " ", str(row[-1])))
             for row in batch
         )
         yield buffer.getvalue().encode(errors="replace")
