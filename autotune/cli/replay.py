@@ -40,7 +40,8 @@ def replay(
         replaying.check_replayable(configs.parse(text))
     loaded = traces.load(trace, device)
     parsed = [configs.parse(text, loaded.torch_version) for text in texts]
-    results = [replaying.replay(loaded, one, capacity_bytes, prices.load()) for one in parsed]
+    stored_prices = prices.load()
+    results = [replaying.replay(loaded, one, capacity_bytes, stored_prices) for one in parsed]
     if as_json:
         for text, result in zip(texts, results, strict=True):
             print(json.dumps(result.to_json() | {"config": text, "canonical": result.config}))

@@ -96,7 +96,8 @@ def _predict(job: Job, pair: tuple[str, str]) -> tuple[Candidate, Candidate]:
         raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
     trace = traces.load(job.trace)
     texts = [configs.parse(text, trace.torch_version).text for text in pair]
-    ours, theirs = (worst_rank([trace], text, job.memory_limit, prices.load()) for text in texts)
+    stored_prices = prices.load()
+    ours, theirs = (worst_rank([trace], text, job.memory_limit, stored_prices) for text in texts)
     now = predicted(ours, "accepted")
     if ranking.slowdown(ours) > ranking.slowdown_limit(job.max_slowdown, [theirs]):
         now = predicted(ours, "slow")
