@@ -42,6 +42,13 @@ def preference(entry: Screened) -> tuple[float, ...]:
     return entry.peak_reserved_bytes, slowdown(entry), entry.config.count(","), entry.pages_mapped
 
 
+def best_bargain(entries: Sequence[Screened]) -> Screened:
+    """The smallest, or a near-tie that saves a larger share of time than it adds in memory."""
+    smallest = max(min(entry.peak_reserved_bytes for entry in entries), 1)
+    near = [e for e in entries if e.peak_reserved_bytes <= smallest * (1 + WORTH_A_RUN)]
+    return min(near, key=lambda entry: entry.peak_reserved_bytes / smallest + driver_load(entry))
+
+
 def family(config: str) -> str:
     """Configurations of one family work or fail together on a given job and machine."""
     parsed = Config(config)

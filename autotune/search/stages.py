@@ -97,8 +97,11 @@ def pick_from_screening(search: Search) -> None:
     baselines = [search.screened[c] for c in search.baselines if c in search.screened]
     limit = ranking.slowdown_limit(search.job.max_slowdown, baselines)
     allowed = ranking.within(list(search.screened.values()), limit)
-    allowed.sort(key=lambda entry: entry.config not in search.baselines)
-    sizes = {entry.config: entry.peak_reserved_bytes for entry in allowed}
+    ours = [entry for entry in allowed if configs.Config(entry.config).bundled]
+    contenders = [entry for entry in allowed if entry.config in search.baselines]
+    contenders += [entry for entry in allowed if not configs.Config(entry.config).bundled]
+    contenders += [ranking.best_bargain(ours)] if ours else []
+    sizes = {entry.config: entry.peak_reserved_bytes for entry in contenders}
     search.best = ranking.choose(sizes, search.job.min_gain)
     if search.best is None:
         return
@@ -108,7 +111,7 @@ def pick_from_screening(search: Search) -> None:
     search.candidates.setdefault(
         search.fallback, predicted(search.screened[search.fallback], "larger")
     )
-    smallest = ranking.within(list(search.screened.values()), float("inf"))[0]
+    smallest = ranking.best_bargain(ranking.within(list(search.screened.values()), float("inf")))
     is_smaller = smallest.peak_reserved_bytes < sizes[search.best] * (1 - ranking.WORTH_A_RUN)
     if is_smaller and ranking.slowdown(smallest) > limit:
         search.candidates[smallest.config] = predicted(smallest, "slow")

@@ -85,6 +85,15 @@ def test_a_bundled_backend_must_beat_torch_by_the_least_gain():
     assert ranking.choose({"backend:vmm": 1000, DEFAULT: 1000, EXPANDABLE: 1000}, 0) == DEFAULT
 
 
+def test_a_near_tie_wins_when_it_saves_more_time_than_it_adds_memory():
+    small = entry("backend:vmm,page_size:2MiB", 100_000)
+    near, far = entry("backend:vmm", 100_050), entry("backend:vmm,page_size:64MiB", 100_200)
+    small.pages_mapped, near.pages_mapped = 40_000, 5_000
+    assert ranking.best_bargain([small, near, far]) is near
+    small.pages_mapped = 6_000
+    assert ranking.best_bargain([small, near, far]) is small
+
+
 def test_a_front_holds_only_real_trade_offs():
     points = [(10_000, 0.02), (10_001, 0.008), (10_500, 0.009), (10_200, 0.001)]
     entries = [entry(f"backend:vmm,min_block:{i}", *point) for i, point in enumerate(points)]
