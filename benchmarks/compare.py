@@ -5,6 +5,8 @@ Finished runs are kept in benchmark-runs/ and not run again.
 """
 
 import argparse
+import os
+import shlex
 import sys
 import tempfile
 import time
@@ -13,7 +15,6 @@ from pathlib import Path
 
 import examples
 import numpy as np
-import yaml
 from scipy import stats
 
 from autotune import configs
@@ -32,14 +33,17 @@ def missing_runs(job: str, rounds: int, turns: Path) -> list[TrialSpec]:
     """Each round starts with another allocator, so that none always follows the same one."""
     allocators = list(examples.allocators(job).items())
     gate = Path(__file__).resolve().with_name("gate.py")
+    described = examples.load(job)
+    words = shlex.split(described.command_line or "")
+    script = words.index("train.py")
     return [
         TrialSpec(
             name=name,
-            command=[sys.executable, str(gate), str(turns / name), "train.py"],
-            cwd=str(examples.JOBS / job),
+            command=[*words[:script], str(gate), str(turns / name), *words[script:]],
+            cwd=str(described.folder),
             config=config,
             allocator_env=configs.environment(configs.parse(config)),
-            steps=yaml.safe_load((examples.JOBS / job / "job.yaml").read_text())["steps"],
+            steps=described.steps,
             timeout_seconds=1800,
         )
         for round_ in range(rounds)
@@ -102,6 +106,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=examples.NAMES)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for job in args.jobs:
         run(job, args.rounds)
     print("| Job | Allocator | Reserved, GiB | Efficiency | Step, ms | Step time | Runs |")

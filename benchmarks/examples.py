@@ -3,13 +3,17 @@
 import json
 from pathlib import Path
 
-from autotune import api, configs
+from autotune import api, configs, jobfile
 from autotune.files import write_atomic
 from autotune.search.result import SearchResult
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
-NAMES = ["neox-1.4b", "neox-20b-lora", "moe", "lstm", "offload"]
+NAMES = ["neox-1.4b", "neox-20b-lora", "moe", "lstm", "offload", "trainer"]
 RESULTS = Path("benchmark-runs")
+
+
+def load(job: str) -> jobfile.Job:
+    return jobfile.load(JOBS / job / "job.yaml")
 
 
 def trace_path(job: str) -> Path:

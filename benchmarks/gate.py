@@ -1,4 +1,4 @@
-"""Does a script's imports, waits for its turn, then runs it: `python gate.py TURN SCRIPT`.
+"""Does a script's imports, waits for its turn, then runs it: `python gate.py TURN SCRIPT ...`.
 
 Imports take longer than a short run, so the benchmark does them all at once, before any timing.
 """
@@ -16,5 +16,5 @@ exec(compile(tree, script, "exec"), {})
 turn.with_suffix(".ready").touch()
 while not turn.exists():
     time.sleep(0.05)
-sys.argv = [script]
+sys.argv = sys.argv[2:]
 runpy.run_path(script, run_name="__main__")
