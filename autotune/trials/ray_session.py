@@ -42,7 +42,7 @@ def embedded(gpus: list[machine.Gpu], cpus: int) -> Iterator[None]:
     variables = {**LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     if gpus and gpus != machine.visible_gpus():
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-    with short_temp_folder() as folder, variables_set(variables):
+    with short_temp_folder() as folder, variables_set(variables), _head_outlives_sigterm():
         forbid_api_server()
         with _session(
             "cannot start Ray",
@@ -71,6 +71,27 @@ def forbid_api_server() -> None:
     if not hasattr(Node, "start_api_server"):
         raise JobBroken("this version of Ray cannot be kept off the network. Install Ray 2.61.")
     Node.start_api_server = lambda *_, **__: None
+
+
+@contextlib.contextmanager
+def _head_outlives_sigterm() -> Iterator[None]:
+    """`timeout` and schedulers signal Ray's processes too, and our clean-up needs its head."""
+    from ray._private.node import Node
+
+    start = Node.start_gcs_server
+
+    def start_blocked(node: Any) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # A child inherits it.
+        try:
+            start(node)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    Node.start_gcs_server = start_blocked
+    try:
+        yield
+    finally:
+        Node.start_gcs_server = start
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from network import assert_only_loopback, run_traced
 from processes import MARK, marked, wait_until
@@ -117,13 +118,18 @@ def test_a_hung_job_is_ended_when_its_time_is_up(shell):
     assert "did not finish" in shell.run("search", "job.yaml", code=4)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_gives_its_exit_code_and_leaves_no_process(shell, number):
+@pytest.mark.parametrize(
+    ("number", "to_children"),
+    [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGTERM, True)],
+)
+def test_a_signal_gives_its_exit_code_and_leaves_no_process(shell, number, to_children):
     shell.write("job.yaml", f"command: touch started; sleep 600\ngpus: 0\n{SMALL}")
     shell.env[MARK] = str(shell.folder)
     with shell.start("search", "job.yaml") as process:
         wait_until((shell.folder / "started").exists)
-        process.send_signal(number)
+        children = psutil.Process(process.pid).children() if to_children else []
+        for target in (process, *children):  # `timeout` signals Ray's processes as well.
+            target.send_signal(number)
         assert "Interrupted" in process.communicate()[1]
     assert process.returncode == 128 + number
     wait_until(lambda: not marked(shell.folder))
