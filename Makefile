@@ -3,6 +3,9 @@ PYTHON ?= python3
 # The release that the tests are known to pass with. Any supported one may be named.
 TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
+# Compiling every installed module takes minutes, so each is compiled and cached on first import.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 SOURCES := pyproject.toml $(shell find autotune allocator search_spaces -type f \
 	-not -path '*/__pycache__/*' -not -path 'allocator/tests/*')
 CXX_FILES := $(shell find allocator benchmarks -name '*.[ch]pp' -o -name '*.h')
@@ -17,7 +20,7 @@ test: lint test-native test-python
 
 # The tests run against the installed wheel, not the source folder.
 test-python: .venv/installed .venv/tools
-	PATH="$(BIN):$$PATH" pytest $(PYTEST_FLAGS)
+	PATH="$(BIN):$$PATH" pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
 
 test-native: .venv/tools build/doctest
 	$(call cmake_build,address,-DAUTOTUNE_TESTS=ON -DAUTOTUNE_SANITIZE=address$(comma)undefined,allocator_tests)
@@ -46,19 +49,19 @@ cmake_build = PATH="$(BIN):$$PATH"; cmake -S allocator -B build/$(1) -G Ninja --
 
 .venv/created:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q build '$(TORCH)'
+	$(INSTALL) build '$(TORCH)'
 	touch $@
 
 # `build` makes the sdist, and then the wheel from the sdist.
 .venv/installed: .venv/created $(SOURCES)
 	rm -rf build/dist
 	$(BIN)/pyproject-build --outdir build/dist >.venv/build.log || { cat .venv/build.log; exit 1; }
-	$(BIN)/pip install -q --force-reinstall --no-deps build/dist/*.whl
-	$(BIN)/pip install -q "$$(ls build/dist/*.whl)[jobs]"
+	$(INSTALL) --force-reinstall --no-deps build/dist/*.whl
+	$(INSTALL) "$$(ls build/dist/*.whl)[jobs]"
 	touch $@
 
 .venv/tools: pyproject.toml | .venv/installed
-	$(BIN)/pip install -q "$$(ls build/dist/*.whl)[dev]"
+	$(INSTALL) "$$(ls build/dist/*.whl)[dev]"
 	touch $@
 
 # Uses the system's doctest, or else unpacks Debian's package here, which needs no root.
