@@ -111,8 +111,15 @@ def main() -> None:
         run(job, args.rounds)
     print("| Job | Allocator | Reserved, GiB | Efficiency | Step, ms | Step time | Runs |")
     print("|---|---|--:|--:|--:|--:|--:|")
+    failed = [job for job in args.jobs if not kept_runs(job, "default")]
     for job in args.jobs:
-        print("\n".join(rows(job)))
+        if job not in failed:
+            print("\n".join(rows(job)))
+    if failed:
+        sys.exit(
+            f"No run of {', '.join(failed)} finished under torch's default, so there is nothing to "
+            f"compare with. The logs are in {examples.RESULTS}."
+        )
 
 
 if __name__ == "__main__":
