@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from autotune.configs import DEFAULT, EXPANDABLE, Config, torch_options
 from autotune.configs.torch_options import MIB
 from autotune.errors import BadInput
-from autotune.runtime import library
+from autotune.native import library
 from autotune.traces import Trace
 
 USUAL_CONFIGS = (DEFAULT, EXPANDABLE, "backend:vmm")

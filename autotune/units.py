@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 
 from autotune.errors import BadInput
-from autotune.runtime import library
+from autotune.native import library
 
 _SECONDS = {
     name: seconds

@@ -25,7 +25,7 @@ def export(
     tracking_uri: TrackingUriOption = None,
 ) -> None:
     """Write the winning setting in the form that your launcher reads."""
-    from autotune.export import render
+    from autotune.outputs.export import render
 
     text = render(_variables(source, tracking_uri), form.lower())
     if out:
@@ -35,7 +35,7 @@ def export(
 
 
 def _variables(source: str, tracking_uri: str | None) -> dict[str, str]:
-    from autotune import tracking
+    from autotune.outputs import mlflow as tracking
     from autotune.search.folder import DEFAULT_ROOT, RESULT, RunFolder
 
     if re.fullmatch(r"[0-9a-f]{32}", source) and not Path(source).exists():

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from autotune.errors import BadInput, JobBroken
-from autotune.runtime import hook
+from autotune.runtime.activate import hook
 
 
 def run(
@@ -18,7 +18,7 @@ def run(
     command: Annotated[list[str], typer.Argument(help="The command, after `--`.")],
 ) -> None:
     """Run a command under an exported setting, even where this package is not installed."""
-    from autotune.export import read_env_file
+    from autotune.outputs.export import read_env_file
 
     variables = read_env_file(envfile)
     _check(envfile, variables)

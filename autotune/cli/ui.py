@@ -15,9 +15,9 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port, on 127.0.0.1.")] = 5000,
 ) -> None:
     """Serve MLflow's pages for your searches, on this machine only."""
+    from autotune.outputs.mlflow import DATABASE, ui
+    from autotune.outputs.mlflow.server import sqlite_path
     from autotune.search.folder import DEFAULT_ROOT, RESULT, RunFolder
-    from autotune.tracking import DATABASE, ui
-    from autotune.tracking.server import sqlite_path
 
     folder = folder or DEFAULT_ROOT
     database, experiment_id = folder / DATABASE, None

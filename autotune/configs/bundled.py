@@ -5,7 +5,7 @@ import functools
 import json
 from typing import Any
 
-from autotune.runtime import library
+from autotune.native import library
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from autotune.configs import bundled, torch_options
 from autotune.errors import BadInput
-from autotune.runtime import library
+from autotune.native import library
 from autotune.units import nearest
 
 DEFAULT = "backend:native"

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from autotune.doctor import prices
 from autotune.errors import JobBroken
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 from autotune.runtime.adapter_build import find_compiler
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
 from autotune.trials.machine import visible_gpus
 from autotune.trials.secrets import redact
 from autotune.units import format_size
@@ -131,7 +131,7 @@ def _compiler() -> Check:
 
 
 def _hook() -> Check:
-    code = "import sys; print('autotune.runtime.hook' in sys.modules)"
+    code = "import sys; print('autotune.runtime.activate.hook' in sys.modules)"
     try:
         active = _python("-c", code, AUTOTUNE_ALLOC_CONF="backend:vmm") == "True"
     except JobBroken as error:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, NonNegativeFloat, ValidationError
 
 from autotune.errors import BadInput, check_format
 from autotune.files import read_text, write_atomic
-from autotune.runtime import library
+from autotune.native import library
 from autotune.trials.machine import local_gpus
 
 FORMAT = 1

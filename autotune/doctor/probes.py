@@ -10,7 +10,10 @@ import json
 import sys
 
 from autotune.errors import AutotuneError, JobBroken
-from autotune.runtime import adapter, adapter_build, bandwidth, library
+from autotune.native import library
+from autotune.runtime import adapter_build
+from autotune.runtime.activate import adapter
+from autotune.runtime.probe import bandwidth
 
 
 def torch_version() -> str:

@@ -17,7 +17,7 @@ from autotune.errors import BadInput
 from autotune.jobfile import space as spaces
 from autotune.jobfile import tree
 from autotune.jobfile.tree import Node
-from autotune.runtime.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
 from autotune.units import parse_duration, parse_fraction, parse_size
 from autotune.variables import TRIAL_DIR, VARIABLE_NAME
 

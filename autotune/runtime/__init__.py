@@ -5,6 +5,6 @@ import sys
 
 def mark_step() -> None:
     """Ends one step of a job that counts its own. Outside a trial this does nothing."""
-    probe = sys.modules.get("autotune.runtime.probe")
+    probe = sys.modules.get("autotune.runtime.probe.rank")
     if probe is not None:
         probe.mark_step()

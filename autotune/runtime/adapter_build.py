@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import JobBroken
-from autotune.runtime import library
+from autotune.native import library
 
 FAILURE = "cannot build the autotune adapter"
 _SOURCES = ("adapter.cpp", "autotune.h")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from autotune import export, traces
+from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import Space
+from autotune.outputs import export
 from autotune.search import ranking, stages
 from autotune.search.confirming import Confirming
 from autotune.search.folder import TRIALS

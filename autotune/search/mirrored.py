@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from autotune.configs import Config
+from autotune.outputs.mlflow import Entry
 from autotune.search import knobs, ranking
 from autotune.search.result import Candidate, SearchResult
-from autotune.tracking import Entry
 
 _SCREENED = 10
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from autotune import export, report, traces, tracking
+from autotune import traces
 from autotune.errors import BadInput, JobBroken
 from autotune.files import write_atomic
 from autotune.jobfile import Job
+from autotune.outputs import export, report
+from autotune.outputs import mlflow as tracking
 from autotune.search import fingerprint, measuring, predicting, studies
 from autotune.search.folder import DEFAULT_ROOT, EXPORTS, REPORT, RESULT, STUDY, RunFolder
 from autotune.search.mirrored import as_runs
@@ -18,8 +20,9 @@ from autotune.search.runs import Runs, SetupChanged
 from autotune.search.stages import Search
 from autotune.search.summary import summarise
 from autotune.traces import Trace
-from autotune.trials import guards, machine
-from autotune.trials.cluster import Cluster
+from autotune.trials import machine
+from autotune.trials.local import guards
+from autotune.trials.ray.cluster import Cluster
 
 Mode = Literal["measure", "rehearse", "predict"]
 Say = Callable[[str], None]

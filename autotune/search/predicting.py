@@ -7,7 +7,7 @@ import shutil
 from autotune.configs import DEFAULT
 from autotune.errors import BadInput
 from autotune.jobfile import Space
-from autotune.runtime import library
+from autotune.native import library
 from autotune.runtime.adapter_build import find_compiler
 from autotune.search import stages
 from autotune.search.folder import TRACES

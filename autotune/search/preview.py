@@ -8,8 +8,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from autotune import configs, replay, traces, tracking
+from autotune import configs, replay, traces
 from autotune.jobfile import Job
+from autotune.outputs import mlflow as tracking
 from autotune.search import pipeline
 from autotune.search.runs import FINAL_STEPS_FACTOR
 from autotune.trials.secrets import redact

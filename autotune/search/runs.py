@@ -20,7 +20,7 @@ from autotune.search.folder import TRIALS, RunFolder
 from autotune.search.result import Purpose, Trial
 from autotune.search.standing import peak_bytes
 from autotune.search.timing import timed_steps
-from autotune.trials.cluster import Cluster
+from autotune.trials.ray.cluster import Cluster
 from autotune.trials.records import Mode, TrialResult, TrialSpec
 from autotune.units import format_size
 

@@ -11,7 +11,7 @@ import optuna
 from autotune import configs, replay
 from autotune.diagnosis import diagnose
 from autotune.jobfile import Job, Space
-from autotune.runtime.hook import EXPORT_FORMAT, FORMAT_VARIABLE
+from autotune.runtime.activate.hook import EXPORT_FORMAT, FORMAT_VARIABLE
 from autotune.search import ranking
 from autotune.search.folder import RunFolder
 from autotune.search.replays import Replays

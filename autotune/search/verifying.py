@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from autotune import configs, export, jobfile, traces
+from autotune import configs, jobfile, traces
 from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.jobfile import Job
 from autotune.jobfile.job import config_in
+from autotune.outputs import export
 from autotune.search import pipeline, ranking
 from autotune.search.folder import EXPORTS, RunFolder
 from autotune.search.replays import worst_rank
@@ -21,7 +22,7 @@ from autotune.search.runs import Runs
 from autotune.search.stages import predicted
 from autotune.search.standing import REJECTED, Plan, Standing
 from autotune.search.verdict import name
-from autotune.trials.cluster import Cluster
+from autotune.trials.ray.cluster import Cluster
 from autotune.units import format_size
 
 _GROWTH_ALLOWED = 0.01

@@ -6,7 +6,7 @@ import pickle
 from typing import Any, NoReturn
 
 from autotune.errors import BadInput
-from autotune.runtime import library
+from autotune.native import library
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.runtime.history import HEADER
+from autotune.runtime.probe.history import HEADER
 from autotune.traces.history import History, Record, Row
 from autotune.traces.pickles import load_plain, records, text, whole
 from autotune.traces.trace import Trace

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.runtime import library
+from autotune.native import library
 
 ASSUMED_TORCH = "2.11"
 

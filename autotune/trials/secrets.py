@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
 HIDDEN = "[redacted]"
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from stand_in_gpu import write_trace
 
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
 
 class Shell:

@@ -12,8 +12,8 @@ from processes import is_running, wait_until
 from stand_in_gpu import write_trace
 
 from autotune import api, jobfile
-from autotune.export import read_env_file
-from autotune.runtime.ports import free_port
+from autotune.outputs.export import read_env_file
+from autotune.runtime.probe.ports import free_port
 
 
 def test_init_writes_a_job_that_loads_and_overwrites_nothing(shell):

@@ -12,7 +12,7 @@ from trial_jobs import PYTHON, TRAINING
 
 from autotune import api
 from autotune.errors import NothingFits
-from autotune.tracking.server import session
+from autotune.outputs.mlflow.server import session
 
 SMALL = "trace: trace.csv\nspace: {vmm: {page_size: [2MiB, 64MiB]}}\n"
 REHEARSAL = f"command: {PYTHON} train.py\ngpus: 0\nsteps: 5\n{SMALL}"

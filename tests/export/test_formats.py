@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autotune import export
 from autotune.errors import BadInput
+from autotune.outputs import export
 
 DIVISIONS = "roundup_power2_divisions:[256:1,>:4]"
 values = st.text(" ,>'\"\\$#`=:[]*;&é{}aN1", max_size=12) | st.sampled_from(

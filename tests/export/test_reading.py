@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from autotune import export
 from autotune.errors import BadInput
+from autotune.outputs import export
 
 NAME, VALUE = "PYTORCH_CUDA_ALLOC_CONF", "roundup_power2_divisions:[256:1,>:4]"
 STORED = Path(__file__).parents[1] / "data" / "formats"
@@ -71,7 +71,7 @@ def test_run_replaces_the_setting_and_passes_arguments_and_the_exit_code(tmp_pat
 
 def test_run_activates_the_hook_in_an_interpreter_without_the_package():
     python = Path(sys.base_prefix, "bin", "python3")
-    code = "import sys; print('autotune.runtime.hook' in sys.modules)"
+    code = "import sys; print('autotune.runtime.activate.hook' in sys.modules)"
     assert autotune_run(STORED / "export-1.sh", python, "-c", code).stdout == "True\n"
 
 

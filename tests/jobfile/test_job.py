@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from autotune import configs, jobfile
 from autotune.errors import BadInput
 from autotune.jobfile import tree
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
 ROOT = Path(__file__).parents[2]
 CLEAN = """command: python train.py --output_dir {trial_dir}

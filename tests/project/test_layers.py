@@ -14,17 +14,18 @@ LAYERS = [
     {"cli"},
     {"api"},
     {"search"},
-    {"report", "export", "tracking", "doctor"},
+    {"outputs", "doctor"},
     {"jobfile", "trials", "diagnosis"},
     {"replay"},
     {"traces", "configs"},
     {"files"},
     {"units", "variables"},
     {"runtime"},
+    {"native"},
     {"errors", "__init__", "__version__"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-HOMES = {"ray": "trials", "optuna": "search", "mlflow": "tracking"}
+HOMES = {"ray": "trials", "optuna": "search", "mlflow": "outputs"}
 
 
 def imports_of(path):
@@ -58,5 +59,7 @@ def test_each_heavy_library_has_one_home(imports):
 
 
 def test_what_runs_in_the_users_process_needs_only_torch(imports):
-    roots = {name[0] for part, name, _ in imports if part in ("runtime", "errors", "__init__")}
+    roots = {
+        name[0] for part, name, _ in imports if part in ("runtime", "native", "errors", "__init__")
+    }
     assert roots - sys.stdlib_module_names <= {"autotune", "torch"}

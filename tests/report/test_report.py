@@ -4,9 +4,10 @@ import pytest
 from made_traces import GIB, MIB, Job
 from playwright.sync_api import sync_playwright
 
-from autotune import configs, report
+from autotune import configs
 from autotune.diagnosis import diagnose
-from autotune.report.charts import pareto_front
+from autotune.outputs import report
+from autotune.outputs.report.charts import pareto_front
 from autotune.search.result import SearchResult
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from autotune.runtime import hook
+from autotune.runtime.activate import hook
 
 BUNDLED = {hook.CONFIG_VARIABLE: "backend:vmm"}
 LOADED = "import sys; print(*sorted(m for m in sys.modules if m.startswith('autotune')))"
@@ -34,7 +34,7 @@ def bare(tmp_path):
 @pytest.fixture
 def installed(bare):
     (bare.site / "autotune").symlink_to(Path(autotune.__file__).parent)
-    text = (resources.files("autotune.runtime") / "autotune.pth").read_text()
+    text = (resources.files("autotune.runtime.activate") / "autotune.pth").read_text()
     (bare.site / "autotune.pth").write_text(text)
     return bare
 
@@ -46,7 +46,12 @@ def test_the_hook_imports_nothing_while_the_variable_is_unset(installed):
 
 def test_the_hook_waits_for_a_real_import_of_torch(installed):
     done = installed("import importlib.util as u; u.find_spec('torch');" + LOADED, BUNDLED)
-    assert done.stdout.split() == ["autotune", "autotune.runtime", "autotune.runtime.hook"]
+    assert done.stdout.split() == [
+        "autotune",
+        "autotune.runtime",
+        "autotune.runtime.activate",
+        "autotune.runtime.activate.hook",
+    ]
 
 
 @pytest.mark.parametrize("way", ["pth", "bootstrap"])
@@ -61,6 +66,6 @@ def test_an_allocator_that_cannot_be_installed_fails_the_import(request, bare, w
 def test_the_bootstrap_runs_the_sitecustomize_it_hides_and_exposes_no_other_package(bare, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/sitecustomize.py").write_text("print('theirs')")
-    code = "import importlib.util as u, autotune.runtime.probe; print(u.find_spec('pydantic'))"
+    code = "import importlib.util as u, autotune.runtime.probe.rank; print(u.find_spec('pydantic'))"
     done = bare(code, hook.with_bootstrap({"PYTHONPATH": str(tmp_path / "own")}))
     assert (done.stdout.split(), done.stderr) == (["theirs", "None"], "")

@@ -12,7 +12,7 @@ DECLARATIONS = Path(__file__).parents[2] / "allocator" / "src" / "device" / "cud
 
 ALLOCATE = """
 import ctypes, sys
-from autotune.runtime import library
+from autotune.native import library
 native, allocator, address = library.load(), ctypes.c_void_p(), ctypes.c_uint64()
 library.check(native.at_create(sys.argv[1].encode(), 0, ctypes.byref(allocator)))
 size, stream = ctypes.c_uint64(4 << 20), ctypes.c_uint64(0)

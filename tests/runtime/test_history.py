@@ -1,10 +1,10 @@
 import pytest
 
 from autotune import traces
-from autotune.runtime import history
-from autotune.runtime.history import Mark
-from autotune.runtime.meter import Reading
-from autotune.runtime.timeline import request_hash
+from autotune.runtime.probe import history
+from autotune.runtime.probe.history import Mark
+from autotune.runtime.probe.meter import Reading
+from autotune.runtime.probe.timeline import request_hash
 
 
 def entry(action, addr=0, size=0, stream=0, frames=()):

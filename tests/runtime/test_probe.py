@@ -4,7 +4,7 @@ import math
 
 from trial_jobs import ranks_of, run_script
 
-from autotune.runtime.steps import StepCounter
+from autotune.runtime.probe.steps import StepCounter
 from autotune.trials.records import TrialResult
 
 SETUP = """

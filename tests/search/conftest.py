@@ -3,8 +3,9 @@ import shutil
 import pytest
 from stand_in_gpu import write_trace
 
-from autotune import jobfile, tracking
-from autotune.runtime.hook import ALLOCATOR_VARIABLES
+from autotune import jobfile
+from autotune.outputs import mlflow as tracking
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 from autotune.search.pipeline import run_search
 
 SPACE = """

@@ -12,7 +12,7 @@ from autotune import traces
 from autotune.cli import terminal
 from autotune.configs import DEFAULT, EXPANDABLE
 from autotune.errors import BadInput, JobBroken
-from autotune.export import read_env_file
+from autotune.outputs.export import read_env_file
 
 
 def when(part, status, reason=""):

@@ -14,9 +14,9 @@ from processes import MARK, marked, wait_until
 from ray_cluster import CLIENT_ENV, ray_cluster
 from trial_jobs import PYTHON, TRAINING
 
-from autotune import tracking
+from autotune.outputs import mlflow as tracking
+from autotune.outputs.mlflow.server import session
 from autotune.search.folder import RunFolder
-from autotune.tracking.server import session
 
 # The second run to start says which node it is on, and stays until that node dies.
 HOLD = """

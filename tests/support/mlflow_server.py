@@ -9,8 +9,8 @@ import urllib.request
 
 from processes import wait_until
 
-from autotune.runtime.ports import free_port
-from autotune.tracking.server import QUIET
+from autotune.outputs.mlflow.server import QUIET
+from autotune.runtime.probe.ports import free_port
 
 
 def answers(uri):

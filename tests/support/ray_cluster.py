@@ -15,7 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autotune.trials import ray_session
+from autotune.trials.ray import session as ray_session
 
 CLIENT_ENV = {"RAY_AUTH_MODE": "disabled"}
 _ANSWER = "answer: "

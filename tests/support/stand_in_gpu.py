@@ -13,7 +13,7 @@ from pathlib import Path
 
 from autotune import configs, jobfile, replay, traces
 from autotune.search.pipeline import run_search
-from autotune.trials.cluster import Cluster
+from autotune.trials.ray.cluster import Cluster
 from autotune.trials.records import Inspection, RankResult, TrialResult
 
 MIB = 1 << 20

@@ -5,8 +5,8 @@ import sys
 import textwrap
 
 from autotune import configs
+from autotune.trials.local.runner import run_trial
 from autotune.trials.records import TrialSpec
-from autotune.trials.runner import run_trial
 
 PYTHON = shlex.quote(sys.executable)
 

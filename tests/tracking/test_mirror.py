@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from autotune import tracking
 from autotune.errors import BadInput
-from autotune.runtime.ports import free_port
-from autotune.tracking import Entry, Mirror
-from autotune.tracking.server import session
+from autotune.outputs import mlflow as tracking
+from autotune.outputs.mlflow import Entry, Mirror
+from autotune.outputs.mlflow.server import session
+from autotune.runtime.probe.ports import free_port
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import ray  # noqa: F401 (A program may import it before it calls us.)
 
 from autotune.errors import AutotuneError
-from autotune.trials.cluster import Cluster
+from autotune.trials.ray.cluster import Cluster
 from autotune.trials.records import TrialSpec
 
 for session in json.loads(sys.argv[1]):

@@ -16,9 +16,9 @@ from ray_cluster import CLIENT_ENV, ray_cluster
 from trial_jobs import TRAINING, make_spec
 
 from autotune.errors import BadInput, JobBroken
-from autotune.trials.cluster import Cluster
 from autotune.trials.machine import installed_gpus
-from autotune.trials.ray_session import short_temp_folder
+from autotune.trials.ray.cluster import Cluster
+from autotune.trials.ray.session import short_temp_folder
 
 HANG = "setsid sleep 600 & echo $! $$ >> pids; wait"
 

@@ -3,10 +3,12 @@ import tempfile
 import pytest
 from trial_jobs import make_spec
 
-from autotune import configs, export
+from autotune import configs
 from autotune.errors import JobBroken
-from autotune.trials import machine, nodes
-from autotune.trials.runner import run_trial
+from autotune.outputs import export
+from autotune.trials import machine
+from autotune.trials.local.runner import run_trial
+from autotune.trials.ray import nodes
 from autotune.trials.secrets import redact
 
 

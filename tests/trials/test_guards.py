@@ -1,7 +1,7 @@
 import pytest
 
 from autotune.errors import BadInput
-from autotune.trials.guards import check_command
+from autotune.trials.local.guards import check_command
 
 
 @pytest.fixture

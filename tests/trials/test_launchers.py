@@ -12,7 +12,7 @@ import pytest
 from trial_jobs import PYTHON, TRAINING, make_spec, ranks_of, run_script
 
 import autotune
-from autotune.trials.runner import run_trial
+from autotune.trials.local.runner import run_trial
 
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 
@@ -58,7 +58,7 @@ def test_a_replaced_python_path_needs_the_package_or_the_job_is_ended(tmp_path, 
 
     package = Path(autotune.__file__).parent
     (foreign / "autotune").symlink_to(package)
-    shutil.copy(package / "runtime" / "autotune.pth", foreign)
+    shutil.copy(package / "runtime" / "activate" / "autotune.pth", foreign)
     [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
     assert rank.losses == [1, 2, 3]
 

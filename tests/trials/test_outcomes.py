@@ -2,7 +2,7 @@ import pytest
 from trial_jobs import PYTHON, make_spec, run_script
 
 from autotune import configs
-from autotune.trials.runner import run_trial
+from autotune.trials.local.runner import run_trial
 
 ASYNC = "backend:cudaMallocAsync"
 

@@ -8,7 +8,7 @@ import pytest
 from processes import is_running, pids_in, wait_until
 from trial_jobs import make_spec
 
-from autotune.trials.runner import run_trial
+from autotune.trials.local.runner import run_trial
 
 # The child has its own session, no parent, no environment and no fear of SIGTERM.
 DAEMON = """(env -i setsid sh -c 'trap "" TERM; echo $$ > pids; exec sleep 600' &)

@@ -1,0 +1,1 @@
+"""What a search gives its readers. No output judges."""

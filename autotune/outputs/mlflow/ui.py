@@ -1,0 +1,43 @@
+"""Serves MLflow's own pages for a local database."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from autotune.errors import BadInput, JobBroken
+from autotune.outputs.mlflow.server import QUIET, follow_move, sqlite_uri
+
+_HOST = "127.0.0.1"
+
+
+def link(server: str, experiment_id: str | None) -> str:
+    """Without the workflow type, MLflow opens on its pages for language-model traces."""
+    page = f"experiments/{experiment_id or 1}/runs?workflowType=machine_learning"
+    return f"{server.rstrip('/')}/#/{page}"
+
+
+def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
+    """Becomes MLflow's server, so that signals reach it and nothing is left behind."""
+    if not database.is_file():
+        raise BadInput(f"There is no MLflow database at {database}. Name a search's run folder.")
+    if importlib.util.find_spec("flask") is None:
+        raise JobBroken("The pages need the full `mlflow` package, not `mlflow-skinny`.")
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise BadInput(f"Cannot use port {port}: {error.strerror}. Try another --port.") from None
+    follow_move(database)
+    print(f"Open {link(f'http://{_HOST}:{port}', experiment_id)}", flush=True)
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
+    command += ["--backend-store-uri", sqlite_uri(database), "--workers", "1"]
+    command += ["--no-serve-artifacts", "--default-artifact-root", str(database.absolute().parent)]
+    os.execve(
+        sys.executable,
+        command,
+        os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+    )

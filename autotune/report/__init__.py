@@ -1,5 +1,0 @@
-"""report.html: one self-contained page, made from result.json and the traces."""
-
-from autotune.report.page import render
-
-__all__ = ["render"]

@@ -1,0 +1,1 @@
+"""Switches the allocator and the probe on when the job imports torch."""

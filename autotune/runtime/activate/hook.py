@@ -1,0 +1,94 @@
+"""Acts when torch has been imported: swaps the allocator and, in a trial, starts the probe."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+CONFIG_VARIABLE = "AUTOTUNE_ALLOC_CONF"
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", CONFIG_VARIABLE)
+# Exports carry their format in this variable. A file without it is of format 1.
+FORMAT_VARIABLE, EXPORT_FORMAT = "AUTOTUNE_ENV_FORMAT", 1
+TRIAL_VARIABLE = "AUTOTUNE_TRIAL"  # The probe's settings, as JSON.
+HOOKED_FILE = "hooked"  # Tells the trial's runner that the hook has reached a process.
+
+
+class _Watcher:
+    """An import finder that finds nothing itself, and calls back once one module has run."""
+
+    def __init__(self, name: str, callback: Callable[[Any], None]) -> None:
+        self._name = name
+        self._callback = callback
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            self._follow(spec.loader)
+        return spec
+
+    def _follow(self, loader: Any) -> None:
+        # Libraries look torch up without importing it, so we stay until a loader really runs.
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self._name and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._callback(module)
+
+        loader.exec_module = exec_module
+
+
+def after_import(name: str, callback: Callable[[Any], None]) -> None:
+    """Calls back with the module once it is imported. An error there fails that import."""
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+@functools.cache
+def activate() -> None:
+    """Called at interpreter start, by the `.pth` file, the bootstrap or both."""
+    config = os.environ.get(CONFIG_VARIABLE)
+    trial = os.environ.get(TRIAL_VARIABLE)
+
+    def on_torch(torch: Any) -> None:
+        if config:
+            from autotune.errors import check_format
+            from autotune.runtime.activate import adapter
+
+            check_format(os.environ.get(FORMAT_VARIABLE, 1), EXPORT_FORMAT, "The sourced export")
+            adapter.install(torch, config)
+        if trial:
+            from autotune.runtime.probe import rank
+
+            rank.install(torch, trial)
+
+    if trial:
+        with contextlib.suppress(OSError):
+            Path(json.loads(trial)["folder"], HOOKED_FILE).touch()
+    if config or trial:
+        after_import("torch", on_torch)
+
+
+def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment`, such that any Python started in it runs `activate`."""
+    paths = [str(Path(__file__).absolute().parent / "bootstrap"), environment.get("PYTHONPATH")]
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,0 +1,1 @@
+"""Follows the processes of a trial: their steps, memory and losses."""

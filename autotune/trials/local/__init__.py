@@ -1,0 +1,1 @@
+"""Runs one trial on this machine."""

@@ -1,0 +1,118 @@
+"""The worker's end of the supervisor: starts a command, gathers its output and ends it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from autotune.runtime.activate.hook import TRIAL_VARIABLE
+
+_LOG_HEAD_BYTES = 1 << 20
+_LOG_TAIL_BYTES = 4 << 20
+
+
+class Output:
+    """The start and the end of a stream of any length. It stays in memory until it is redacted."""
+
+    def __init__(self) -> None:
+        self._head = b""
+        self._tail = bytearray()
+
+    def add(self, chunk: bytes) -> None:
+        self._tail += chunk
+        if len(self._tail) > 2 * _LOG_TAIL_BYTES:
+            # Cut between words, so that no half of a secret escapes redaction.
+            head = b"".join(self._tail[:_LOG_HEAD_BYTES].rsplit(None, 1)[:-1])
+            self._head = self._head or head + b"\n[output left out]\n"
+            self._tail = bytearray().join(self._tail[-_LOG_TAIL_BYTES:].split(None, 1)[1:])
+
+    def text(self) -> str:
+        return (self._head + self._tail).decode(errors="replace")
+
+
+class Supervised:
+    """A running command. Closing this, or the death of this process, ends it and its scratch."""
+
+    def __init__(
+        self, argv: list[str], cwd: str, env: dict[str, str], scratch: Path, in_worker: bool
+    ) -> None:
+        self.output = Output()
+        self.exit_code: int | None = None  # Set once every process of the command is gone.
+        self._marker = env[TRIAL_VARIABLE]
+        pipe = subprocess.PIPE
+        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))]
+        starter = subprocess.Popen(
+            program, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        assert starter.stdin and starter.stdout and starter.stderr
+        self._lifeline, self._verdict, self._log = starter.stdin, starter.stdout, starter.stderr
+        os.set_blocking(self._log.fileno(), False)
+        request = {"argv": argv, "cwd": cwd, "env": env, "scratch": str(scratch)}
+        self._send(json.dumps({**request, "in_worker": in_worker}))
+        starter.wait()
+
+    def poll(self, seconds: float) -> None:
+        """Waits for output or for the end, for `seconds` at most."""
+        ready = select.select([self._verdict, self._log], [], [], seconds)[0]
+        self._read_log()
+        if self._verdict in ready:
+            line = self._verdict.readline()
+            self.exit_code = int(line) if line else self._kill_unsupervised()
+            while self._read_log():
+                pass
+
+    def has_loaded_torch(self) -> bool:
+        for process in filter(self._is_ours, psutil.process_iter()):
+            with contextlib.suppress(OSError):
+                if b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes():
+                    return True
+        return False
+
+    def kill(self) -> None:
+        """Returns when every process is gone, and with it its GPU memory."""
+        if self.exit_code is None:
+            self._send("stop")
+        while self.exit_code is None:
+            self.poll(1.0)
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.close()
+        self._verdict.read()
+        self._verdict.close()
+        self._log.close()
+
+    def _send(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.write(f"{line}\n".encode())
+            self._lifeline.flush()
+
+    def _read_log(self) -> bool:
+        try:
+            chunk = os.read(self._log.fileno(), 1 << 20)
+        except BlockingIOError:
+            return False
+        self.output.add(chunk)
+        return bool(chunk)
+
+    def _kill_unsupervised(self) -> int:
+        """The supervisor itself was killed. This trial's processes still carry its variable."""
+        while strays := [p for p in psutil.process_iter() if self._is_ours(p)]:
+            for stray in strays:
+                with contextlib.suppress(psutil.Error):
+                    stray.kill()
+        return -9
+
+    def _is_ours(self, process: psutil.Process) -> bool:
+        try:
+            return process.environ().get(TRIAL_VARIABLE) == self._marker
+        except (psutil.Error, OSError):
+            return False

@@ -1,0 +1,1 @@
+"""Places trials on Ray workers."""

@@ -1,0 +1,78 @@
+"""Chooses the nodes, and the GPUs, that a search may use: all of one model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import autotune
+from autotune.errors import JobBroken
+from autotune.trials import machine
+from autotune.trials.ray import worker
+
+_SURVEY_SECONDS = 120
+_TYPE_RESOURCE = "accelerator_type:"
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    device_name: str
+    slots: int
+
+
+def local_choice(gpus: list[machine.Gpu], gpus_per_trial: int) -> list[machine.Gpu]:
+    """Of the models that this machine has enough of, the GPUs of the one with most memory."""
+    counts = Counter(gpu.name for gpu in gpus)
+    usable = [gpu for gpu in gpus if counts[gpu.name] >= gpus_per_trial]
+    if not usable:
+        raise JobBroken(
+            f"a trial needs {gpus_per_trial} GPU(s) of one model, and this machine shows "
+            f"{', '.join(gpu.name for gpu in gpus) or 'none'}. Lower `gpus`, or use --ray-address."
+        )
+    name = max(usable, key=lambda gpu: gpu.card_bytes).name
+    return [gpu for gpu in usable if gpu.name == name]
+
+
+def survey(gpus_per_trial: int) -> list[Node]:
+    """The live nodes of the model with the most room. Ray would wait for ever if there is none."""
+    import ray
+
+    describe = ray.remote(num_cpus=0, max_retries=0)(worker.describe_node)
+    asked = [
+        (node, describe.options(label_selector=selector([node["NodeID"]])).remote())
+        for node in ray.nodes()
+        if node["Alive"] and _slots(node, gpus_per_trial)
+    ]
+    nodes, problem = [], f"none has {gpus_per_trial} GPU(s) and a CPU"
+    for node, answer in asked:
+        try:
+            version, name = ray.get(answer, timeout=_SURVEY_SECONDS)
+        except ray.exceptions.RayError as error:
+            problem = f"{node['NodeName']} answered: {str(error).strip().splitlines()[-1]}"
+            continue
+        if version != autotune.__version__:
+            problem = f"{node['NodeName']} has autotune {version}, not {autotune.__version__}"
+            continue
+        name = (name or _declared_type(node)) if gpus_per_trial else ""
+        nodes.append(Node(node["NodeID"], name, _slots(node, gpus_per_trial)))
+    if not nodes:
+        raise JobBroken(f"no node of the Ray cluster can run a trial: {problem}.")
+    room = Counter(node.device_name for node in nodes for _ in range(node.slots))
+    chosen = max(sorted(room), key=room.__getitem__)
+    return [node for node in nodes if node.device_name == chosen]
+
+
+def selector(node_ids: list[str]) -> dict[str, str]:
+    return {"ray.io/node-id": f"in({','.join(node_ids)})"}
+
+
+def _slots(node: dict[str, Any], gpus_per_trial: int) -> int:
+    cpus, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+    return min(cpus, gpus // gpus_per_trial) if gpus_per_trial else cpus
+
+
+def _declared_type(node: dict[str, Any]) -> str:
+    types = [name for name in node["Resources"] if name.startswith(_TYPE_RESOURCE)]
+    return " + ".join(name.removeprefix(_TYPE_RESOURCE) for name in sorted(types))
