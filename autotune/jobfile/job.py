@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -9,7 +10,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+)
 from pydantic.json_schema import SkipJsonSchema
 
 from autotune import configs
@@ -20,6 +28,8 @@ from autotune.jobfile.tree import Node
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
 from autotune.units import parse_duration, parse_fraction, parse_size
 from autotune.variables import TRIAL_DIR, VARIABLE_NAME
+
+OUTPUT_PLACEHOLDER = "YOUR_OUTPUT_DIR"
 
 _NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
 
@@ -51,11 +61,31 @@ def _card_size(text: str) -> int:
     return size_bytes
 
 
+def _host_size(text: str) -> int:
+    return 0 if text.strip().lower() in ("0", "off", "false") else _card_size(text)
+
+
 def _share(text: str) -> float:
     share = parse_fraction(text)
     if "%" not in text and (share > 1 or text.strip() == "1"):
         raise ValueError(f"`{text}` could mean {share:g}% or {share:.0%}. Write the `%`.")
     return share
+
+
+def _folder_name(text: str) -> str:
+    name = text.strip()
+    if name in ("", ".", "..") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
+        raise ValueError("must do as a folder's name: no `/`, and at most 200 bytes.")
+    return name
+
+
+def _tag_key(text: str) -> str:
+    if not re.fullmatch(r"\w[\w .:-]{0,199}", text) or text.startswith(("mlflow.", "autotune.")):
+        raise ValueError(
+            "a tag's name holds letters, digits, spaces and `_-.:`, and does not start with "
+            "`mlflow.` or `autotune.`."
+        )
+    return text
 
 
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})
@@ -66,7 +96,15 @@ Seed = Annotated[int, Field(ge=0, lt=2**32), _from_text(_whole_number)]
 Fraction = Annotated[float, Field(ge=0), _from_text(_share), _QUANTITY]
 Size = Annotated[int, Field(gt=0), _from_text(_card_size), _QUANTITY]
 Seconds = Annotated[float, Field(gt=0), _from_text(parse_duration), _QUANTITY]
+HostSize = Annotated[int, _from_text(_host_size), _QUANTITY]
 Word = Annotated[str, WithJsonSchema(_SCALAR)]
+Name = Annotated[str, _from_text(_folder_name), WithJsonSchema(_SCALAR)]
+Tag = Annotated[str, Field(max_length=5000), WithJsonSchema(_SCALAR)]
+Paths = Annotated[
+    list[Path],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
 
 
 class Budget(BaseModel, extra="forbid"):
@@ -85,17 +123,31 @@ class Job(BaseModel, extra="forbid", title="Autotune job"):
     )
     trace: Path | None = Field(None, description="A trace or snapshot, used without a GPU.")
     steps: Count = Field(40, ge=1, le=1_000_000, description="Optimizer steps in each run.")
+    max_steps: Count | None = Field(
+        None, ge=1, le=1_500_000, description="The most steps of any run. By default 1.5 x steps."
+    )
     space: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = Field(
         "default", description="A bundled space (default, torch, pinned), a path, or inline."
     )
     max_slowdown: Fraction = Field(0.01, description="Against the fastest baseline that fits.")
     min_gain: Fraction = Field(0.005, description="What a bundled backend must save over torch.")
     memory_limit: Size | None = Field(None, description="Tune for a card of this size.")
-    gpus: Count = Field(1, ge=0, le=64, description="GPUs for each run. 0 rehearses on the CPU.")
+    spill: HostSize = Field(0, description="Host memory that may stand in when the card is full.")
+    gpus: Count = Field(1, ge=0, le=64, description="GPUs on each node. 0 rehearses on the CPU.")
+    nodes: Count = Field(1, ge=1, le=1024, description="Machines for each run.")
     seed: Seed | None = Field(
         None, description="Seeds Python, NumPy and torch before the job starts."
     )
     env: dict[str, Word] = Field({}, description="Environment variables for the job.")
+    writable: Paths = Field([], description="Existing files and folders that trials may change.")
+    output_dir: Word | None = Field(
+        None, description="Stands for {trial_dir} in the command that a search prints."
+    )
+    name: Name = Field("", description="Names the run folder and the job in MLflow.")
+    experiment: Word | None = Field(None, min_length=1, description="The MLflow experiment.")
+    tags: dict[Annotated[str, AfterValidator(_tag_key)], Tag] = Field(
+        {}, description="Tags for the search's MLflow run."
+    )
     budget: Budget = Field(Budget(), description="What the search may spend.")
     format: Count = Field(1, description="The version of this file's format.")
     path: SkipJsonSchema[Path]
@@ -105,12 +157,26 @@ class Job(BaseModel, extra="forbid", title="Autotune job"):
         return self.path.parent
 
     @property
-    def name(self) -> str:
-        return (self.folder.name or "job") if self.path.stem == "job" else self.path.stem
+    def step_limit(self) -> int:
+        """The most steps that any run may do."""
+        return self.max_steps or math.ceil(1.5 * self.steps)
 
     @property
     def command_line(self) -> str | None:
         return shlex.join(self.command) if isinstance(self.command, list) else self.command
+
+    @property
+    def real_command(self) -> str | list[str] | None:
+        """The command for the real run, which has no scratch folder."""
+        folder = self.output_dir or OUTPUT_PLACEHOLDER
+        if isinstance(self.command, list):
+            return [word.replace(TRIAL_DIR, folder) for word in self.command]
+        return self.command and self.command.replace(TRIAL_DIR, shlex.quote(folder))
+
+    @property
+    def real_env(self) -> dict[str, str]:
+        folder = self.output_dir or OUTPUT_PLACEHOLDER
+        return {key: value.replace(TRIAL_DIR, folder) for key, value in self.trial_env.items()}
 
     @property
     def trial_env(self) -> dict[str, str]:
@@ -164,12 +230,18 @@ def load(path: str | Path) -> Job:
         values["trace"] = _trace(nodes["trace"], folder)
     values["space"] = spaces.load(nodes.get("space", Node("default", str(path), 1)), folder)
     try:
-        return Job(**values, path=folder / path.name)
+        job = Job(**values, path=folder / path.name)
     except ValidationError as errors:
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
         cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        raise nodes.get(key, root).error(f"`{key}`: {cause.rstrip('.')}.") from None
+        node = nodes.get(key) or nodes.get(str(error["loc"][0]), root)
+        raise node.error(f"`{key}`: {cause.rstrip('.')}.") from None
+    if job.step_limit < job.steps:
+        raise nodes["max_steps"].error(f"`max_steps` is below `steps`, which is {job.steps}.")
+    job.name = job.name or ((folder.name or "job") if path.stem == "job" else path.stem)
+    job.writable = [folder / os.path.expanduser(entry) for entry in job.writable]  # noqa: PTH111
+    return job
 
 
 def _command(node: Node) -> str | list[str]:
