@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-Mode = Literal["timed", "record", "inspect"]
+Mode = Literal["timed", "record", "survey", "inspect"]
 Status = Literal["ok", "oom", "unsupported", "overridden", "crashed", "timeout", "lost"]
+
+
+class Turn(BaseModel):
+    """A block of steps under one allocator setting."""
+
+    config: str
+    steps: int
 
 
 class TrialSpec(BaseModel):
@@ -20,12 +28,31 @@ class TrialSpec(BaseModel):
     config: str  # What every rank must read back.
     allocator_env: dict[str, str] = {}  # Replaces every inherited allocator variable.
     exported_script: str | None = None  # The text of best.sh, sourced in place of allocator_env.
-    mode: Mode = "timed"  # `record` and `inspect` are untimed.
+    # `record` and `inspect` are untimed. `survey` is timed, and leaves a trace without sources.
+    mode: Mode = "timed"
     steps: int
     gpus: int = 1
     memory_limit_bytes: int | None = None
     seed: int | None = None
     timeout_seconds: float
+    # Timing in turn. `config` is the first turn's, and the last turn lasts until `steps`.
+    turns: list[Turn] = []
+    keep_caches: bool = False  # Between turns, flush only where two of torch's settings meet.
+    give_up_step_seconds: float | None = None  # Stop early if even the best step takes longer.
+    stop_on_bad_loss: bool = False  # Stop early after two losses in a row that are not finite.
+    writable: list[str] = []  # Paths that the job may change, absolute or from `cwd`.
+    nodes: int = 1  # `gpus` counts those of one node.
+
+
+class Progress(BaseModel):
+    """A trial under way. Its log grows as it runs."""
+
+    name: str
+    step: int  # Steps that every rank has ended. 0 during start-up.
+    steps: int
+    seconds: float  # Since the command started.
+    step_seconds: float | None = None  # The median of the latest steps, by the host's clock.
+    log: Path | None = None
 
 
 class Inspection(BaseModel):
@@ -37,6 +64,7 @@ class Inspection(BaseModel):
     pageable_upload_bytes_per_step: int = 0
     pageable_download_bytes_per_step: int = 0
     pinning_saves_seconds_per_step: float = 0.0  # From bandwidths measured on that machine.
+    unseen: str = ""  # What the inspection could not see, as a sentence.
 
 
 class RankResult(BaseModel):
@@ -49,12 +77,19 @@ class RankResult(BaseModel):
     device_uuid: str = ""
     card_bytes: int = 0
     peak_requested_bytes: int = 0
-    peak_reserved_bytes: int = 0
+    peak_reserved_bytes: int = 0  # With the memory of CUDA graphs, under every backend.
+    peak_spilled_bytes: int = 0
     peak_card_used_bytes: int = 0  # The whole card, sampled at step ends.
     retries: int = 0
     ooms: int = 0  # Requests that failed, whether or not the job caught the error.
     step_seconds: list[float] = []
     reserved_bytes_per_step: list[int] = []  # The peak so far, at each step's end.
+    live_bytes_per_step: list[int] = []  # In tensors, at each step's end.
+    spilled_bytes_per_step: list[int] = []  # On the host, at each step's end.
+    grew_per_step: list[bool] = []  # The step left more reserved than any since our last flush.
+    config_per_step: list[str] = []  # In turns only. Empty text where two settings shared a step.
+    # Why this job cannot be timed in turns. Every kind of run looks for it.
+    turns_problem: str = ""
     # Time in the bundled allocator's slow path and its driver calls, growth left out.
     allocator_seconds_per_step: list[float] | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
@@ -73,4 +108,8 @@ class TrialResult(BaseModel):
     ranks: list[RankResult] = []
     node: str = ""
     wall_seconds: float = 0.0
+    started_at: float | None = None  # Unix time, on the worker.
+    ended_at: float | None = None
+    stopped_early: bool = False  # It was told to stop, or gave up, before `steps`.
+    sources: dict[str, str] = {}  # The job's own imported files, from `cwd`, with their SHA-256.
     log_tail: str = ""
