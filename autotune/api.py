@@ -17,7 +17,7 @@ from autotune.units import parse_size
 
 if TYPE_CHECKING:
     from autotune.diagnosis import Diagnosis
-    from autotune.search.result import SearchResult
+    from autotune.model.result import SearchResult
     from autotune.search.verifying import Verification
 
 __all__ = ["diagnose", "replay", "search", "verify"]

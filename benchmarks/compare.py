@@ -19,8 +19,8 @@ from scipy import stats
 
 from autotune import configs
 from autotune.files import write_atomic
+from autotune.model.runs import RankResult, TrialResult, TrialSpec
 from autotune.trials.local.runner import run_trial
-from autotune.trials.records import RankResult, TrialResult, TrialSpec
 
 WARM_UP_STEPS = 3
 

@@ -17,11 +17,11 @@ import numpy as np
 
 from autotune.configs import DEFAULT, EXPANDABLE
 from autotune.jobfile import Budget
+from autotune.model.result import Screened
+from autotune.model.runs import RankResult, TrialResult
 from autotune.search import ranking
 from autotune.search.confirming import Confirming
-from autotune.search.result import Screened
 from autotune.search.standing import Plan
-from autotune.trials.records import RankResult, TrialResult
 
 STEPS = 40
 # Standard deviations of step time: per run, and per step.

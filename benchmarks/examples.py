@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autotune import api, configs, jobfile
 from autotune.files import write_atomic
-from autotune.search.result import SearchResult
+from autotune.model.result import SearchResult
 
 JOBS = Path(__file__).resolve().parents[1] / "jobs"
 NAMES = ["neox-1.4b", "neox-20b-lora", "moe", "lstm", "offload", "trainer"]

@@ -9,8 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from autotune.model.result import Judged, SearchResult
 from autotune.search.folder import REPORT
-from autotune.search.result import Candidate, SearchResult
 from autotune.units import format_size
 
 _NO_FIGURE = {"oom": "does not fit", "unsupported": "unsupported", "failed": "failed"}
@@ -46,7 +46,7 @@ def _table(result: SearchResult) -> Table:
     return table
 
 
-def _cells(candidate: Candidate) -> list[str]:
+def _cells(candidate: Judged) -> list[str]:
     reserved, ratio = candidate.peak_reserved_bytes, candidate.time_ratio
     is_measured = candidate.evidence == "measured"
     share = candidate.allocator_share if is_measured else candidate.predicted_slowdown

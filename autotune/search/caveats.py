@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.configs import Config
-from autotune.search.result import Candidate
+from autotune.model.result import Judged
 from autotune.search.stages import Search
 from autotune.search.standing import Standing
 from autotune.units import format_size
@@ -14,7 +14,7 @@ _FEW_STEPS = 10
 _RISE = 0.01
 
 
-def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
+def of_prediction(search: Search, best: Judged) -> Iterator[str]:
     entry = search.screened[best.config]
     if entry.predicted_slowdown is None:
         yield "The trace has no step times, so speed was not weighed. Confirm this on a GPU."
@@ -40,7 +40,7 @@ def of_prediction(search: Search, best: Candidate) -> Iterator[str]:
         yield f"The trace ends after step {search.traces[0].steps}. Later ones may need more."
 
 
-def of_measurement(search: Search, standing: Standing, best: Candidate) -> Iterator[str]:
+def of_measurement(search: Search, standing: Standing, best: Judged) -> Iterator[str]:
     if not standing.seeded:
         yield (
             "The job is unseeded: its runs asked for different sizes. Efficiency was compared "
@@ -62,7 +62,7 @@ def of_measurement(search: Search, standing: Standing, best: Candidate) -> Itera
     yield from _coverage(search, best)
 
 
-def _coverage(search: Search, best: Candidate) -> Iterator[str]:
+def _coverage(search: Search, best: Judged) -> Iterator[str]:
     own = [run.result for run in search.runs.done if run.result.config == best.config]
     ranks = [rank for result in own if result.status == "ok" for rank in result.ranks]
     peaks = max(

@@ -7,10 +7,10 @@ from statistics import fmean
 
 import optuna
 
+from autotune.model.runs import TrialResult
 from autotune.search import schedule, studies
 from autotune.search.standing import Plan, Standing, peak_bytes
 from autotune.search.timing import timed_steps
-from autotune.trials.records import TrialResult
 
 Runner = Callable[[list[list[str]]], Iterable[TrialResult]]
 

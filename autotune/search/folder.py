@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from autotune.errors import BadInput, check_format
 from autotune.files import read_text, write_atomic
-from autotune.search.result import FORMAT, SearchResult
+from autotune.model.result import FORMAT, SearchResult
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from statistics import fmean, pvariance
 
 from autotune import configs
-from autotune.search.result import KnobEffect, Screened
+from autotune.model.result import KnobEffect, Screened
 
 
 def settings(config: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.trials.records import TrialResult
+from autotune.model.runs import TrialResult
 
 _LEAST_TOLERANCE = 0.001
 _SPREADS = 5

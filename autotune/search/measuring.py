@@ -5,13 +5,13 @@ from __future__ import annotations
 from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import Space
+from autotune.model.runs import TrialResult
 from autotune.outputs import export
 from autotune.search import ranking, stages
 from autotune.search.confirming import Confirming
 from autotune.search.folder import TRIALS
 from autotune.search.stages import Search
 from autotune.search.standing import BROKEN, Plan, Standing
-from autotune.trials.records import TrialResult
 
 # A recording, two baselines, one finalist and the final run.
 FEWEST_TRIALS = 5

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from autotune.configs import Config
+from autotune.model.result import Judged, SearchResult
 from autotune.outputs.mlflow import Entry
 from autotune.search import knobs, ranking
-from autotune.search.result import Candidate, SearchResult
 
 _SCREENED = 10
 
@@ -43,7 +43,7 @@ def _parent(result: SearchResult) -> Entry:
     return Entry("", result.name, {k: v for k, v in params.items() if v}, metrics, tags)
 
 
-def _candidate(kind: str, label: str, candidate: Candidate, result: SearchResult) -> Entry:
+def _candidate(kind: str, label: str, candidate: Judged, result: SearchResult) -> Entry:
     outcome = "winner" if candidate == result.best else candidate.outcome
     tags = {"kind": kind, "evidence": candidate.evidence, "outcome": outcome}
     params, metrics = _params(candidate.config), _metrics(candidate.model_dump())

@@ -10,12 +10,12 @@ from autotune import traces
 from autotune.errors import BadInput, JobBroken
 from autotune.files import write_atomic
 from autotune.jobfile import Job
+from autotune.model.result import SearchResult, Tracking
 from autotune.outputs import export, report
 from autotune.outputs import mlflow as tracking
 from autotune.search import fingerprint, measuring, predicting, studies
 from autotune.search.folder import DEFAULT_ROOT, EXPORTS, REPORT, RESULT, STUDY, RunFolder
 from autotune.search.mirrored import as_runs
-from autotune.search.result import SearchResult, Tracking
 from autotune.search.runs import Runs, SetupChanged
 from autotune.search.stages import Search
 from autotune.search.summary import summarise

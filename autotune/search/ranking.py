@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 from autotune.configs import Config
-from autotune.search.result import Screened
+from autotune.model.result import Screened
 
 # On a front, a slower configuration must save this much to be worth a run of its own.
 WORTH_A_RUN = 0.001

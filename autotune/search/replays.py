@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from autotune import replay
 from autotune.configs import Config
 from autotune.doctor import prices
+from autotune.model.result import Screened
 from autotune.search.folder import RunFolder
-from autotune.search.result import Screened
 from autotune.traces import Trace
 
 _FILE = "replays.json"

@@ -15,13 +15,13 @@ from pydantic import BaseModel
 from autotune import configs
 from autotune.errors import JobBroken
 from autotune.jobfile import Job
+from autotune.model.result import Purpose, Trial
+from autotune.model.runs import Mode, TrialResult, TrialSpec
 from autotune.search import ranking
 from autotune.search.folder import TRIALS, RunFolder
-from autotune.search.result import Purpose, Trial
 from autotune.search.standing import peak_bytes
 from autotune.search.timing import timed_steps
 from autotune.trials.ray.cluster import Cluster
-from autotune.trials.records import Mode, TrialResult, TrialSpec
 from autotune.units import format_size
 
 FINAL_STEPS_FACTOR = 1.5

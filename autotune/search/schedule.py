@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from autotune.configs import Config
+from autotune.model.result import Judged, Screened
 from autotune.search import ranking
-from autotune.search.result import Candidate, Screened
 from autotune.search.standing import BROKEN, REJECTED, Standing
 
 _OPEN = ("baseline", "accepted", "undecided")
@@ -124,7 +124,7 @@ def _next_on_front(standing: Standing, front: Sequence[Screened]) -> Screened | 
     return None
 
 
-def _expected_slowdown(entry: Screened, tried: Sequence[tuple[Screened, Candidate]]) -> float:
+def _expected_slowdown(entry: Screened, tried: Sequence[tuple[Screened, Judged]]) -> float:
     """The prediction, or what the most similar one that has run suggests, if that is worse."""
     if not tried:
         return ranking.slowdown(entry)

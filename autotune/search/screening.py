@@ -15,8 +15,8 @@ import optuna
 from autotune.configs import Config
 from autotune.jobfile import Branch, Space
 from autotune.jobfile.space import Point
+from autotune.model.result import Screened
 from autotune.search import ranking, studies
-from autotune.search.result import Screened
 
 Location = tuple[int, Point]  # A branch's index, and a point in it.
 Evaluate = Callable[[Sequence[str]], list[Screened]]

@@ -11,11 +11,11 @@ import optuna
 from autotune import configs, replay
 from autotune.diagnosis import diagnose
 from autotune.jobfile import Job, Space
+from autotune.model.result import Judged, Outcome, Screened
 from autotune.runtime.activate.hook import EXPORT_FORMAT, FORMAT_VARIABLE
 from autotune.search import ranking
 from autotune.search.folder import RunFolder
 from autotune.search.replays import Replays
-from autotune.search.result import Candidate, Outcome, Screened
 from autotune.search.runs import Runs
 from autotune.search.screening import Screening
 from autotune.traces import Trace
@@ -38,7 +38,7 @@ class Search:
     screened: dict[str, Screened] = field(default_factory=dict)
     resumed_replays: int = 0
     studies: list[optuna.Study] = field(default_factory=list)
-    candidates: dict[str, Candidate] = field(default_factory=dict)
+    candidates: dict[str, Judged] = field(default_factory=dict)
     best: str | None = None
     fallback: str = configs.DEFAULT
     warnings: list[str] = field(default_factory=list)
@@ -87,7 +87,7 @@ def screen(search: Search, space: Space, capacity_bytes: int | None) -> None:
     search.studies.append(screening.study)
     for config in search.baselines:
         entry = search.screened.get(config)
-        unknown = Candidate(config=config, evidence="predicted", outcome="baseline")
+        unknown = Judged(config=config, evidence="predicted", outcome="baseline")
         search.candidates[config] = predicted(entry, "baseline") if entry else unknown
     if search.runs.seconds_left() <= 0:
         search.warnings.append("`budget.time` ran out during screening. Run again to go on.")
@@ -117,8 +117,8 @@ def pick_from_screening(search: Search) -> None:
         search.candidates[smallest.config] = predicted(smallest, "slow")
 
 
-def predicted(entry: Screened, outcome: Outcome) -> Candidate:
-    candidate = Candidate(config=entry.config, evidence="predicted", outcome=outcome)
+def predicted(entry: Screened, outcome: Outcome) -> Judged:
+    candidate = Judged(config=entry.config, evidence="predicted", outcome=outcome)
     candidate.peak_requested_bytes = entry.peak_requested_bytes
     if entry.oom:
         candidate.outcome, candidate.reason = "oom", "It runs out of memory in replay."

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from autotune.model.result import Judged, Outcome, Ratio, Screened
+from autotune.model.runs import TrialResult
 from autotune.search import ranking
 from autotune.search.losses import LossCheck
-from autotune.search.result import Candidate, Outcome, Ratio, Screened
 from autotune.search.timing import Timing, allocator_share
-from autotune.trials.records import TrialResult
 
 # Step times must rule out this slowdown. The allocator's own clock covers smaller ones.
 RULED_OUT = 0.05
@@ -117,8 +117,8 @@ class Standing:
     def _ceiling(self) -> float:
         return 1 + max(RULED_OUT, self.plan.max_slowdown)
 
-    def _measured(self, config: str) -> Candidate:
-        candidate = Candidate(config=config, evidence="measured", outcome="undecided")
+    def _measured(self, config: str) -> Judged:
+        candidate = Judged(config=config, evidence="measured", outcome="undecided")
         if entry := self.plan.screened.get(config):
             candidate.predicted_slowdown = entry.predicted_slowdown
             candidate.predicted_reserved_bytes = None if entry.oom else entry.peak_reserved_bytes
@@ -162,14 +162,14 @@ class Standing:
                 _mark(self.candidates[config], "baseline", "")
         return references
 
-    def _judge_finalist(self, candidate: Candidate) -> None:
+    def _judge_finalist(self, candidate: Judged) -> None:
         self._judge_speed(candidate, self.references)
         share, limit = candidate.allocator_share or 0, self.plan.allocator_limit
         if share > limit:
             reason = f"It spent {share:.1%} of step time in the allocator; {limit:.1%} is allowed."
             _mark(candidate, "slow", reason)
 
-    def _judge_speed(self, candidate: Candidate, references: list[str]) -> None:
+    def _judge_speed(self, candidate: Judged, references: list[str]) -> None:
         rivals = [config for config in references if config != candidate.config]
         found = [self.timing.ratio(candidate.config, rival) for rival in rivals]
         ratios = [ratio for ratio in found if ratio]
@@ -197,5 +197,5 @@ def _requests(result: TrialResult) -> tuple[str, ...]:
     return tuple(sorted(rank.request_hash for rank in result.ranks))
 
 
-def _mark(candidate: Candidate, outcome: Outcome, reason: str) -> None:
+def _mark(candidate: Judged, outcome: Outcome, reason: str) -> None:
     candidate.outcome, candidate.reason = outcome, reason

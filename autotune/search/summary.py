@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 
 from autotune.configs import DEFAULT, EXPANDABLE, Config
+from autotune.model.result import Apply, Baselines, Judged, SearchResult, Verdict
 from autotune.search import caveats, knobs, ranking, stages, verdict
 from autotune.search.folder import EXPORTS, TRACES
-from autotune.search.result import Apply, Baselines, Candidate, SearchResult, Verdict
 from autotune.search.stages import Search
 from autotune.search.standing import Standing
 from autotune.trials.secrets import redact
@@ -59,7 +59,7 @@ def summarise(search: Search, standing: Standing | None) -> SearchResult:
     return result
 
 
-def _settled(search: Search, standing: Standing) -> dict[str, Candidate]:
+def _settled(search: Search, standing: Standing) -> dict[str, Judged]:
     """Only what is smaller than the winner stays an open question."""
     plan = standing.plan
     sizes = standing.sizes("baseline", "accepted", "undecided", "slow")
@@ -83,7 +83,7 @@ def _settled(search: Search, standing: Standing) -> dict[str, Candidate]:
     return standing.candidates
 
 
-def _caveats(search: Search, standing: Standing | None, best: Candidate) -> list[str]:
+def _caveats(search: Search, standing: Standing | None, best: Judged) -> list[str]:
     if standing:
         return list(caveats.of_measurement(search, standing, best))
     return list(caveats.of_prediction(search, best))

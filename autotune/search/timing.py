@@ -14,8 +14,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from autotune.search.result import CONFIDENCE, Ratio
-from autotune.trials.records import TrialResult
+from autotune.model.result import CONFIDENCE, Ratio
+from autotune.model.runs import TrialResult
 
 # A step this much slower than in the configuration's other runs was stalled by something else.
 _STALL = 1.3

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.configs import DEFAULT, EXPANDABLE, Config
-from autotune.search.result import Candidate, SearchResult, Verdict, VerdictKind
+from autotune.model.result import Judged, SearchResult, Verdict, VerdictKind
 from autotune.units import format_size
 
 _NAMES = {DEFAULT: "torch's default", EXPANDABLE: "expandable segments"}
@@ -32,7 +32,7 @@ def judge(result: SearchResult, current: str) -> Verdict:
 
 
 def _headline(
-    result: SearchResult, best: Candidate, current: str, is_open: bool
+    result: SearchResult, best: Judged, current: str, is_open: bool
 ) -> tuple[VerdictKind, str]:
     figures = f"{format_size(best.peak_reserved_bytes or 0)} reserved"
     if best.efficiency:
@@ -52,7 +52,7 @@ def _headline(
     return "torch", f"A setting of torch's own allocator wins: {figures}."
 
 
-def _gains(result: SearchResult, best: Candidate) -> Iterator[str]:
+def _gains(result: SearchResult, best: Judged) -> Iterator[str]:
     for baseline in result.baselines.all():
         if baseline.outcome == "oom":
             yield f"The job does not fit under {name(baseline.config)} ({baseline.evidence})."
@@ -74,7 +74,7 @@ def _gains(result: SearchResult, best: Candidate) -> Iterator[str]:
         yield f"The whole card, with what lies outside the allocator, peaked at {used}."
 
 
-def _gain(result: SearchResult, best: Candidate, baseline: Candidate) -> str | None:
+def _gain(result: SearchResult, best: Judged, baseline: Judged) -> str | None:
     if not (best.peak_reserved_bytes and baseline.peak_reserved_bytes):
         return None
     if best.evidence != baseline.evidence:
@@ -90,7 +90,7 @@ def _gain(result: SearchResult, best: Candidate, baseline: Candidate) -> str | N
     return f"{format_size(abs(saved))} ({share:.1%}) {direction}" if saved else None
 
 
-def _open_question(candidate: Candidate) -> str:
+def _open_question(candidate: Judged) -> str:
     ratio = candidate.time_ratio
     known = (
         f", at {ratio.low:.2f} to {ratio.high:.2f} times the step time"

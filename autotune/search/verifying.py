@@ -13,11 +13,11 @@ from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.jobfile import Job
 from autotune.jobfile.job import config_in
+from autotune.model.result import Evidence, Judged
 from autotune.outputs import export
 from autotune.search import pipeline, ranking
 from autotune.search.folder import EXPORTS, RunFolder
 from autotune.search.replays import worst_rank
-from autotune.search.result import Candidate, Evidence
 from autotune.search.runs import Runs
 from autotune.search.stages import predicted
 from autotune.search.standing import REJECTED, Plan, Standing
@@ -33,9 +33,9 @@ class Verification(BaseModel):
     ok: bool
     evidence: Evidence
     regressions: list[str]
-    before: Candidate
-    now: Candidate
-    rival: Candidate  # The best baseline of the search, as it does now.
+    before: Judged
+    now: Judged
+    rival: Judged  # The best baseline of the search, as it does now.
 
 
 def verify(
@@ -78,7 +78,7 @@ def _measure(
     script: str,
     cluster: Callable[[], Cluster],
     say: pipeline.Say,
-) -> tuple[Candidate, Candidate]:
+) -> tuple[Judged, Judged]:
     config, rival = pair
     order = list(dict.fromkeys(pair)) * _ROUNDS
     job = job.model_copy(update={"budget": job.budget.model_copy(update={"trials": len(order)})})
@@ -92,7 +92,7 @@ def _measure(
     return candidates[config], candidates[rival]
 
 
-def _predict(job: Job, pair: tuple[str, str]) -> tuple[Candidate, Candidate]:
+def _predict(job: Job, pair: tuple[str, str]) -> tuple[Judged, Judged]:
     if job.trace is None:
         raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
     trace = traces.load(job.trace)
@@ -105,7 +105,7 @@ def _predict(job: Job, pair: tuple[str, str]) -> tuple[Candidate, Candidate]:
     return now, predicted(theirs, "baseline")
 
 
-def _regressions(before: Candidate, now: Candidate, rival: Candidate, seeded: bool) -> list[str]:
+def _regressions(before: Judged, now: Judged, rival: Judged, seeded: bool) -> list[str]:
     found = [now.reason] if now.outcome in REJECTED else []
     was, size = before.peak_reserved_bytes or 0, now.peak_reserved_bytes or 0
     # Peaks compare only between runs of the same steps; otherwise efficiency does.
@@ -119,5 +119,5 @@ def _regressions(before: Candidate, now: Candidate, rival: Candidate, seeded: bo
     return found
 
 
-def _less_efficient(one: Candidate, other: Candidate) -> bool:
+def _less_efficient(one: Judged, other: Judged) -> bool:
     return (one.efficiency or 1) * (1 + _GROWTH_ALLOWED) < (other.efficiency or 0)

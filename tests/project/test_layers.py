@@ -16,7 +16,7 @@ LAYERS = [
     {"search"},
     {"outputs", "doctor"},
     {"jobfile", "trials", "diagnosis"},
-    {"replay"},
+    {"replay", "model"},
     {"traces", "configs"},
     {"files"},
     {"units", "variables"},

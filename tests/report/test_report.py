@@ -6,9 +6,9 @@ from playwright.sync_api import sync_playwright
 
 from autotune import configs
 from autotune.diagnosis import diagnose
+from autotune.model.result import SearchResult
 from autotune.outputs import report
 from autotune.outputs.report.charts import pareto_front
-from autotune.search.result import SearchResult
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
 BROWSER_FLAGS = [

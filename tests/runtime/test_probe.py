@@ -4,8 +4,8 @@ import math
 
 from trial_jobs import ranks_of, run_script
 
+from autotune.model.runs import TrialResult
 from autotune.runtime.probe.steps import StepCounter
-from autotune.trials.records import TrialResult
 
 SETUP = """
 import torch

@@ -6,10 +6,10 @@ from made_traces import RECORDED
 from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import space, tree
+from autotune.model.result import Screened
 from autotune.search import knobs, ranking
 from autotune.search.folder import RunFolder
 from autotune.search.replays import Replays, worst_rank
-from autotune.search.result import Screened
 from autotune.search.screening import Screening
 
 

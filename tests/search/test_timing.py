@@ -2,8 +2,8 @@ import random
 
 import pytest
 
+from autotune.model.runs import RankResult, TrialResult
 from autotune.search.timing import Timing, allocator_share
-from autotune.trials.records import RankResult, TrialResult
 
 WORK = [0.1, 0.5, 0.2, 0.9] * 10
 

@@ -12,9 +12,9 @@ import sys
 from pathlib import Path
 
 from autotune import configs, jobfile, replay, traces
+from autotune.model.runs import Inspection, RankResult, TrialResult
 from autotune.search.pipeline import run_search
 from autotune.trials.ray.cluster import Cluster
-from autotune.trials.records import Inspection, RankResult, TrialResult
 
 MIB = 1 << 20
 TORCH = "2.11.0"

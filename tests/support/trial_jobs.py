@@ -5,8 +5,8 @@ import sys
 import textwrap
 
 from autotune import configs
+from autotune.model.runs import TrialSpec
 from autotune.trials.local.runner import run_trial
-from autotune.trials.records import TrialSpec
 
 PYTHON = shlex.quote(sys.executable)
 

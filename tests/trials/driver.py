@@ -12,8 +12,8 @@ from pathlib import Path
 import ray  # noqa: F401 (A program may import it before it calls us.)
 
 from autotune.errors import AutotuneError
+from autotune.model.runs import TrialSpec
 from autotune.trials.ray.cluster import Cluster
-from autotune.trials.records import TrialSpec
 
 for session in json.loads(sys.argv[1]):
     batches = [[TrialSpec(**spec) for spec in batch] for batch in session["batches"]]

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from autotune.model.runs import TrialSpec
 from autotune.runtime.activate import hook
 from autotune.runtime.probe import ports
-from autotune.trials.records import TrialSpec
 from autotune.variables import TRIAL_DIR
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"

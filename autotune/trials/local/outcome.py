@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from autotune import configs
 from autotune.errors import BadInput
+from autotune.model.runs import Status, TrialSpec
 from autotune.trials.local.reports import Report
-from autotune.trials.records import Status, TrialSpec
 
 _LOG_CHARACTERS = 20_000
 _OUT_OF_MEMORY = re.compile(

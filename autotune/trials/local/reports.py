@@ -6,8 +6,8 @@ import json
 import time
 from pathlib import Path
 
+from autotune.model.runs import RankResult
 from autotune.runtime.activate.hook import HOOKED_FILE
-from autotune.trials.records import RankResult
 
 # How long stopped ranks wait for peers that have not begun a step, and may have no optimizer.
 _STRAGGLER_SECONDS = 60.0

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.files import write_atomic
+from autotune.model.runs import RankResult, TrialResult, TrialSpec
 from autotune.trials import secrets
 from autotune.trials.local import environment, outcome
 from autotune.trials.local.process import Supervised
 from autotune.trials.local.reports import Reports
-from autotune.trials.records import RankResult, TrialResult, TrialSpec
 
 _POLL_SECONDS = 0.05
 _UNHOOKED_POLL_SECONDS = 0.25

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import JobBroken
+from autotune.model.runs import TrialResult, TrialSpec
 from autotune.trials import machine
 from autotune.trials.local.runner import Finished
 from autotune.trials.ray import nodes
 from autotune.trials.ray import session as ray_session
 from autotune.trials.ray.worker import Worker
-from autotune.trials.records import TrialResult, TrialSpec
 from autotune.trials.secrets import redact
 
 _ATTEMPTS = 3

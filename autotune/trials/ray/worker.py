@@ -6,9 +6,9 @@ import os
 import threading
 
 import autotune
+from autotune.model.runs import TrialSpec
 from autotune.trials import machine
 from autotune.trials.local import environment, runner
-from autotune.trials.records import TrialSpec
 
 
 def describe_node() -> tuple[str, str]:

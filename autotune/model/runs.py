@@ -7,6 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from autotune.model.failure import Failure
+
 Mode = Literal["timed", "record", "survey", "inspect"]
 Status = Literal["ok", "oom", "unsupported", "overridden", "crashed", "timeout", "lost"]
 
@@ -105,6 +107,7 @@ class TrialResult(BaseModel):
     config: str
     status: Status
     reason: str = ""  # One sentence, for every status but `ok`.
+    failure: Failure | None = None
     ranks: list[RankResult] = []
     node: str = ""
     wall_seconds: float = 0.0

@@ -1,0 +1,1 @@
+"""The typed records that the layers hand to one another."""

@@ -1,0 +1,24 @@
+"""What a search chooses between."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from autotune.configs import Config
+
+# The job's own parameters, as names and their values in text. Empty where the job has none.
+Parameters = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An allocator setting, for the job at one choice of its parameters."""
+
+    config: Config
+    parameters: Parameters = ()
+
+    @cached_property
+    def family(self) -> str:
+        """Settings of one family work or fail together on a given job and machine."""
+        return "expandable" if "expandable_segments" in self.config.options else self.config.backend

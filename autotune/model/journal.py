@@ -1,0 +1,140 @@
+"""The records of a search's journal, and what follows them.
+
+A search only ever appends. What it runs next and what it concludes are functions of the records.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from autotune.model.candidate import Candidate, Parameters
+from autotune.model.result import Purpose, Screened, SearchResult, VerdictKind
+from autotune.model.runs import TrialResult
+from autotune.traces import Trace
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    at: float = Field(default_factory=time.time)  # Seconds since 1970.
+
+
+class Began(_Record):
+    """The first record. A search that is resumed keeps it."""
+
+    kind: Literal["began"] = "began"
+    search_id: str
+    job_file: str = ""
+    fingerprint: dict[str, str]
+
+
+class _Run(_Record):
+    name: str
+    purpose: Purpose
+    candidates: tuple[Candidate, ...]  # Several, if they take turns in one process.
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.candidates[0]
+
+    @property
+    def in_turn(self) -> bool:
+        return len(self.candidates) > 1
+
+    @property
+    def log(self) -> str:
+        """Relative to the run folder."""
+        return f"trials/{self.name}/log.txt"
+
+
+class RunStarted(_Run):
+    """One that no Observation follows was interrupted. Its name is never used again."""
+
+    kind: Literal["started"] = "started"
+    steps: int
+    description: str  # What the run is for, in plain words.
+
+
+class Observation(_Run):
+    """A run of the job that has ended, well or not."""
+
+    kind: Literal["observed"] = "observed"
+    result: TrialResult
+    exported_script: str | None = None  # The text of best.sh, if that selected the setting.
+
+    @property
+    def ok(self) -> bool:
+        return self.result.status == "ok"
+
+    @property
+    def peak_requested_bytes(self) -> int:
+        return max((rank.peak_requested_bytes for rank in self.result.ranks), default=0)
+
+    @property
+    def peak_reserved_bytes(self) -> int:
+        return max((rank.peak_reserved_bytes for rank in self.result.ranks), default=0)
+
+    @property
+    def peak_card_used_bytes(self) -> int:
+        return max((rank.peak_card_used_bytes for rank in self.result.ranks), default=0)
+
+
+class Withdrawn(_Record):
+    """Failed runs that no longer count: the search gave up, and the job may since be repaired."""
+
+    kind: Literal["withdrawn"] = "withdrawn"
+    names: tuple[str, ...]
+
+
+class Replayed(_Record):
+    kind: Literal["replayed"] = "replayed"
+    parameters: Parameters = ()
+    conditions: str  # A digest of the traces, the capacity, the prices and the allocator's code.
+    entries: tuple[Screened, ...]
+
+
+class Concluded(_Record):
+    """A search that goes on with a larger budget concludes again."""
+
+    kind: Literal["concluded"] = "concluded"
+    verdict: VerdictKind
+    best: str | None
+
+
+Record = Annotated[
+    Began | RunStarted | Observation | Withdrawn | Replayed | Concluded,
+    Field(discriminator="kind"),
+]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run under way has come. It is not stored."""
+
+    run: RunStarted
+    step: int
+    seconds_left: float | None
+
+
+class Follower:
+    """An output that follows the journal. It judges nothing, and must never hold the search up."""
+
+    def on(self, record: Record) -> None:
+        """Hears every record in order, beginning with those that a resumed search already has."""
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def finish(self, result: SearchResult, traces: Sequence[Trace]) -> None:
+        """The exports and result.json are in the run folder. `traces` has the worst rank first.
+
+        It may add to `result.mlflow` and `result.warnings`, which are then written again.
+        """
+
+    def close(self, error: BaseException | None) -> None:
+        """Always the last call, with what ended the search early, if anything did."""

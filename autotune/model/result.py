@@ -1,0 +1,181 @@
+"""The content of result.json. The terminal, the report and MLflow only read it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+FORMAT = 1
+CONFIDENCE = 0.98  # Of each interval. A search looks several times, so 95% would err too often.
+
+Evidence = Literal["measured", "predicted"]
+Purpose = Literal["record", "rehearse", "survey", "confirm", "inspect", "final"]
+
+Outcome = Literal[
+    "baseline",
+    "accepted",
+    "larger",  # Not enough of a saving to go on with.
+    "slow",  # Fits, but slow.
+    "undecided",  # The timing noise left it open.
+    "wrong_loss",
+    "oom",
+    "unsupported",
+    "failed",
+]
+
+VerdictKind = Literal["bundled", "torch", "one_liner", "keep", "cannot_tell", "nothing_fits"]
+
+
+class Verdict(BaseModel):
+    kind: VerdictKind
+    headline: str
+    details: list[str] = []
+
+
+class Ratio(BaseModel):
+    """Step time over that of the fastest baseline, with its interval. Above 1 is slower."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+class Judged(BaseModel):
+    """A baseline or a finalist. Memory is that of the worst rank, and None where unknown."""
+
+    config: str
+    parameters: dict[str, str | int | float] = {}
+    evidence: Evidence
+    outcome: Outcome
+    reason: str = ""
+    peak_requested_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    efficiency: float | None = None
+    peak_spilled_bytes: int | None = None
+    highest_reserved_bytes: int | None = None  # In any run of its own, however long.
+    # From replay, whatever `evidence` says. None for backends that cannot be replayed.
+    predicted_reserved_bytes: int | None = None
+    predicted_slowdown: float | None = None
+    # From timed runs.
+    runs: int = 0
+    step_seconds: float | None = None  # The one step time that every output shows for it.
+    samples_per_second: float | None = None
+    time_ratio: Ratio | None = None
+    allocator_share: float | None = None  # Of step time, in the second half of the steps.
+    peak_card_used_bytes: int | None = None
+    runs_to_settle: int | None = None  # More runs of the job that would settle `undecided`.
+
+
+class Baselines(BaseModel):
+    default: Judged
+    expandable: Judged
+    current: Judged | None = None  # The user's own setting, where it is neither of those.
+
+    def all(self) -> list[Judged]:
+        return [candidate for _, candidate in self if candidate]
+
+
+class Screened(BaseModel):
+    """One replayed configuration, at its worst rank. Every figure is predicted."""
+
+    config: str
+    peak_requested_bytes: int
+    peak_reserved_bytes: int
+    predicted_slowdown: float | None
+    oom: bool = False
+    pages_mapped: int = 0
+    stream_waits: int = 0
+    retries: int = 0  # Times that the cache was flushed to make room.
+    peak_spilled_bytes: int = 0
+    steps_spilled: int = 0
+
+
+class Trial(BaseModel):
+    """One run of the job."""
+
+    name: str
+    purpose: Purpose
+    config: str
+    in_turn: list[str] = []  # The settings that took turns in it. It then has no peak or speed.
+    parameters: dict[str, str | int | float] = {}
+    started_at: float | None = None  # Seconds since 1970.
+    status: str  # A model.runs.Status.
+    reason: str = ""
+    steps: int = 0
+    peak_requested_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_card_used_bytes: int | None = None
+    step_seconds: float | None = None  # The mean after warm-up; None for untimed runs.
+    wall_seconds: float = 0.0
+    node: str = ""
+    log: str = ""  # Relative to the run folder.
+
+
+class KnobValue(BaseModel):
+    value: str
+    peak_reserved_bytes: int | None  # None if it runs out of memory.
+    predicted_slowdown: float | None
+
+
+class KnobEffect(BaseModel):
+    """How much one knob moved peak reserved memory in screening."""
+
+    backend: str
+    knob: str
+    importance: float  # The share of the variance within that backend which the knob explains.
+    best_bytes_by_value: dict[str, int]  # The smallest peak reached with each value.
+    base_config: str | None = None  # The best replayed setting of that backend.
+    alone: list[KnobValue] = []  # Replays of `base_config` with only this knob changed.
+
+
+class Apply(BaseModel):
+    variables: dict[str, str]  # The content of best.env.
+    fallback: str | None = None  # What a machine without the hook gets, when `best` is bundled.
+    parameters: dict[str, str | int | float] = {}
+    commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
+
+
+class Tracking(BaseModel):
+    tracking_uri: str = ""  # Without its password.
+    run_id: str | None = None  # None until the server has been reached.
+    experiment_id: str | None = None
+
+
+class SearchResult(BaseModel):
+    format: int = FORMAT
+    evidence: Evidence
+    verdict: Verdict
+    best: Judged | None  # None only when nothing fits.
+    baselines: Baselines
+    finalists: list[Judged] = []
+    warnings: list[str] = []
+    apply: Apply | None = None
+    unproven: bool = False  # The winner is fast enough by its estimate alone.
+
+    name: str = ""
+    job_file: str = ""
+    run_folder: str = ""
+    command: str | None = None
+    device_name: str | None = None
+    torch_version: str | None = None
+    gpus: int = 0
+    max_slowdown: float = 0.01
+    min_gain: float = 0.005
+    confidence: float = CONFIDENCE
+    memory_limit_bytes: int | None = None
+    smallest_limit_bytes: int | None = None  # When nothing fits: the limit that would do.
+    seeded: bool | None = None  # Whether repeated runs asked for the same sizes.
+    steps_seen: int = 0
+    resumed_trials: int = 0
+    mlflow: Tracking = Tracking()
+
+    traces: list[str] = []  # One per rank, the worst first. Relative to the run folder.
+    diagnosis: dict[str, Any] = {}
+    trials: list[Trial] = []
+    knobs: list[KnobEffect] = []
+    configs_screened: int = 0
+    screened: list[Screened] = []
+
+    def candidates(self) -> list[Judged]:
+        return [*self.baselines.all(), *self.finalists]
