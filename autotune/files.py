@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import uuid
 from pathlib import Path
 
 from autotune.errors import BadInput
 from autotune.units import format_size
-
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
@@ -35,9 +28,7 @@ def write_atomic(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's first bytes announce. UTF-8 if they announce none."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), "utf-8-sig")
+encoding_of = json.detect_encoding  # UTF-8, 16 or 32, by the rule of the JSON and YAML standards.
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

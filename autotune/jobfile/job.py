@@ -4,153 +4,142 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    ValidationError,
-    WithJsonSchema,
-)
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from autotune import configs
 from autotune.errors import BadInput
+from autotune.jobfile import command as commands
+from autotune.jobfile import parameters as points
 from autotune.jobfile import space as spaces
-from autotune.jobfile import tree
-from autotune.jobfile.tree import Node
+from autotune.jobfile import template
+from autotune.jobfile import values as kinds
+from autotune.jobfile.document import Document, Keys, Wrong
+from autotune.jobfile.expression import Expression
+from autotune.jobfile.values import Count, Word
+from autotune.model.candidate import Parameters
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
-from autotune.units import parse_duration, parse_fraction, parse_size
-from autotune.variables import TRIAL_DIR, VARIABLE_NAME
 
 OUTPUT_PLACEHOLDER = "YOUR_OUTPUT_DIR"
 
-_NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
-
-
-def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
-    def convert(value: Any) -> Any:
-        if not isinstance(value, str):
-            raise ValueError("expected one value, not a list or a mapping.")
-        try:
-            return parse(value)
-        except BadInput as error:
-            raise ValueError(str(error)) from None
-
-    return BeforeValidator(convert)
-
-
-def _whole_number(text: str) -> int:
-    # `1.000` is one in some countries and a thousand in others.
-    if not re.fullmatch(r"[+-]?[0-9][0-9_]{0,17}(\.0{1,2})?([eE]\+?[0-9])?", text.strip()):
-        raise ValueError(f"expected a whole number such as 40, not `{text[:40]}`.")
-    digits, _, power = text.replace("_", "").lower().partition("e")
-    return int(digits.partition(".")[0]) * 10 ** int(power or 0)
-
-
-def _card_size(text: str) -> int:
-    size_bytes = parse_size(text)
-    if size_bytes < 2**20 and not text.strip()[-1].isalpha():
-        raise ValueError(f"`{text}` needs a unit, as in 40GiB.")
-    return size_bytes
-
-
-def _host_size(text: str) -> int:
-    return 0 if text.strip().lower() in ("0", "off", "false") else _card_size(text)
-
-
-def _share(text: str) -> float:
-    share = parse_fraction(text)
-    if "%" not in text and (share > 1 or text.strip() == "1"):
-        raise ValueError(f"`{text}` could mean {share:g}% or {share:.0%}. Write the `%`.")
-    return share
-
-
-def _folder_name(text: str) -> str:
-    name = text.strip()
-    if name in ("", ".", "..") or "/" in name or not name.isprintable() or len(name.encode()) > 200:
-        raise ValueError("must do as a folder's name: no `/`, and at most 200 bytes.")
-    return name
-
-
-def _tag_key(text: str) -> str:
-    if not re.fullmatch(r"\w[\w .:-]{0,199}", text) or text.startswith(("mlflow.", "autotune.")):
-        raise ValueError(
-            "a tag's name holds letters, digits, spaces and `_-.:`, and does not start with "
-            "`mlflow.` or `autotune.`."
-        )
-    return text
-
-
-_QUANTITY = WithJsonSchema({"type": ["string", "number"]})
-_SCALAR = {"type": ["string", "number", "boolean"]}
-
-Count = Annotated[int, _from_text(_whole_number)]
-Seed = Annotated[int, Field(ge=0, lt=2**32), _from_text(_whole_number)]
-Fraction = Annotated[float, Field(ge=0), _from_text(_share), _QUANTITY]
-Size = Annotated[int, Field(gt=0), _from_text(_card_size), _QUANTITY]
-Seconds = Annotated[float, Field(gt=0), _from_text(parse_duration), _QUANTITY]
-HostSize = Annotated[int, _from_text(_host_size), _QUANTITY]
-Word = Annotated[str, WithJsonSchema(_SCALAR)]
-Name = Annotated[str, _from_text(_folder_name), WithJsonSchema(_SCALAR)]
-Tag = Annotated[str, Field(max_length=5000), WithJsonSchema(_SCALAR)]
-Paths = Annotated[
-    list[Path],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+_VALUES = {"anyOf": [{"type": "array", "items": kinds.SCALAR}, {"type": ["string", "number"]}]}
+_Declared = Annotated[
+    points.Declared,
+    PlainValidator(points.declared),
+    WithJsonSchema({"type": "object", "additionalProperties": _VALUES}),
 ]
 
 
-class Budget(BaseModel, extra="forbid"):
+class Budget(Keys):
+    noun: ClassVar[str] = "budget key"
+
     replays: Count = Field(default=300, ge=1, le=100_000, description="Configurations to screen.")
     trials: Count = Field(
         default=15, ge=1, le=1000, description="Runs of the job, all kinds counted."
     )
-    time: Seconds = Field(default=1800.0, description="When to stop starting runs, such as 1h30m.")
+    time: kinds.Seconds = Field(
+        default=1800.0, description="When to stop starting runs, such as 1h30m."
+    )
 
 
-class Job(BaseModel, extra="forbid", title="Autotune job"):
+class Job(Keys, title="Autotune job"):
     """Needs `command` or `trace`. Paths are relative to the file."""
 
-    command: str | list[Word] | None = Field(
+    command: Annotated[str | list[Word], BeforeValidator(commands.read)] | None = Field(
         None, description="The training command. {trial_dir} becomes a scratch folder."
     )
-    trace: Path | None = Field(None, description="A trace or snapshot, used without a GPU.")
+    parameters: _Declared = Field(
+        {}, description="Values to try for each {name} in the command. The first is today's."
+    )
+    samples_per_step: (
+        Annotated[Expression, kinds.from_text(Expression.parse), kinds.QUANTITY] | None
+    ) = Field(None, description="Numbers and parameters with * and /, as in batch * accumulate.")
+    headroom: kinds.Headroom = Field(
+        None, description="Room above a point's peak: a share or a size. By default estimated."
+    )
+    trace: Annotated[Path, kinds.from_text(str.strip)] | None = Field(
+        None, description="A trace or snapshot, used without a GPU."
+    )
     steps: Count = Field(40, ge=1, le=1_000_000, description="Optimizer steps in each run.")
-    max_steps: Count | None = Field(
-        None, ge=1, le=1_500_000, description="The most steps of any run. By default 1.5 x steps."
+    max_steps: Annotated[int, Field(ge=1, le=1_500_000), kinds.COUNT] | None = Field(
+        None, description="The most steps of any run. By default 1.5 x steps."
     )
     space: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = Field(
         "default", description="A bundled space (default, torch, pinned), a path, or inline."
     )
-    max_slowdown: Fraction = Field(0.01, description="Against the fastest baseline that fits.")
-    min_gain: Fraction = Field(0.005, description="What a bundled backend must save over torch.")
-    memory_limit: Size | None = Field(None, description="Tune for a card of this size.")
-    spill: HostSize = Field(0, description="Host memory that may stand in when the card is full.")
-    gpus: Count = Field(1, ge=0, le=64, description="GPUs on each node. 0 rehearses on the CPU.")
+    max_slowdown: kinds.Fraction = Field(0.01, description="Against the fastest that fits.")
+    min_gain: kinds.Fraction = Field(
+        0.005, description="What a bundled backend must save over torch."
+    )
+    memory_limit: kinds.Size | None = Field(None, description="Tune for a card of this size.")
+    spill: kinds.HostSize = Field(0, description="Host memory that may stand in for the card's.")
+    gpus: Count = Field(1, ge=0, le=64, description="GPUs on each node. 0 runs on the CPU.")
     nodes: Count = Field(1, ge=1, le=1024, description="Machines for each run.")
-    seed: Seed | None = Field(
+    seed: kinds.Seed | None = Field(
         None, description="Seeds Python, NumPy and torch before the job starts."
     )
-    env: dict[str, Word] = Field({}, description="Environment variables for the job.")
-    writable: Paths = Field([], description="Existing files and folders that trials may change.")
+    env: Annotated[dict[str, Word], BeforeValidator(commands.read_env)] = Field(
+        {}, description="Environment variables for the job."
+    )
+    writable: kinds.Paths = Field([], description="Existing paths that trials may change.")
     output_dir: Word | None = Field(
         None, description="Stands for {trial_dir} in the command that a search prints."
     )
-    name: Name = Field("", description="Names the run folder and the job in MLflow.")
+    name: kinds.Name = Field("", description="Names the run folder and the job in MLflow.")
     experiment: Word | None = Field(None, min_length=1, description="The MLflow experiment.")
-    tags: dict[Annotated[str, AfterValidator(_tag_key)], Tag] = Field(
-        {}, description="Tags for the search's MLflow run."
-    )
+    tags: kinds.Tags = Field({}, description="Tags for the search's MLflow run.")
     budget: Budget = Field(Budget(), description="What the search may spend.")
     format: Count = Field(1, description="The version of this file's format.")
-    path: SkipJsonSchema[Path]
+    path: SkipJsonSchema[Path] = Path("job.yaml")
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Job:
+        if not self.command and not self.trace:
+            raise Wrong("a job needs `command`, `trace` or both.")
+        if self.step_limit < self.steps:
+            raise Wrong(f"`max_steps` is below `steps`, which is {self.steps}.", "max_steps")
+        if self.parameters and not self.command:
+            raise Wrong("`parameters` need a `command` to go into.", "parameters")
+        if self.parameters and not self.samples_per_step:
+            cause = "`parameters` need `samples_per_step`, as in `samples_per_step: batch`."
+            raise Wrong(cause, "parameters")
+        if self.headroom and not self.parameters:
+            raise Wrong("`headroom` applies only to a job with `parameters`.", "headroom")
+        commands.check(self.command or "", self.env, self.parameters, self.output_dir)
+        _ = self.grid
+        return self
+
+    @cached_property
+    def grid(self) -> points.Grid:
+        """Without `parameters` it has one point, which is empty."""
+        used = commands.names(self.command or "", self.env)
+        return points.grid(self.parameters, self.samples_per_step or Expression("1", ()), used)
+
+    def at(self, point: Parameters) -> Job:
+        """The plain job that runs at this point."""
+        if not point:
+            return self
+        values = dict(point)
+        changes = {
+            "command": self.command and template.fill(self.command, values),
+            "env": {name: template.fill_text(text, values) for name, text in self.env.items()},
+            "parameters": {},
+            "samples_per_step": Expression.parse(f"{self.grid.samples[point]:.15g}"),
+        }
+        job = self.model_copy(update=changes)
+        del job.grid
+        return job
+
+    @property
+    def samples(self) -> float | None:
+        """Samples in each of today's steps, if the file says."""
+        return self.grid.samples[self.grid.today] if self.samples_per_step else None
 
     @property
     def folder(self) -> Path:
@@ -168,15 +157,15 @@ class Job(BaseModel, extra="forbid", title="Autotune job"):
     @property
     def real_command(self) -> str | list[str] | None:
         """The command for the real run, which has no scratch folder."""
-        folder = self.output_dir or OUTPUT_PLACEHOLDER
-        if isinstance(self.command, list):
-            return [word.replace(TRIAL_DIR, folder) for word in self.command]
-        return self.command and self.command.replace(TRIAL_DIR, shlex.quote(folder))
+        return self.command and template.fill(self.command, self._real_folder)
 
     @property
     def real_env(self) -> dict[str, str]:
-        folder = self.output_dir or OUTPUT_PLACEHOLDER
-        return {key: value.replace(TRIAL_DIR, folder) for key, value in self.trial_env.items()}
+        return {k: template.fill_text(v, self._real_folder) for k, v in self.trial_env.items()}
+
+    @property
+    def _real_folder(self) -> dict[str, str]:
+        return {"trial_dir": self.output_dir or OUTPUT_PLACEHOLDER}
 
     @property
     def trial_env(self) -> dict[str, str]:
@@ -207,82 +196,22 @@ def load(path: str | Path) -> Job:
     path = Path(path)
     if path.suffix.lower() in (".csv", ".xz", ".gz", ".bz2", ".pickle", ".pkl"):
         raise BadInput(f"{path} looks like a trace. Name it in a job file, as `trace: {path}`.")
-    root = tree.read(path)
-    if isinstance(root.value, dict) and "format" in root.value:
-        spaces.check_version(root.value["format"], "job file")
-    given = root.fields([key for key in Job.model_fields if key != "path"], "key")
-    nodes = {key: node for key, node in given.items() if node.value is not None}
-    if not {"command", "trace"} & set(nodes):
-        raise root.error("a job needs `command`, `trace` or both.")
-    values = {key: node.plain() for key, node in nodes.items()}
+    document = Document.read(path)
+    spaces.check_version(document, "job file")
+    job = document.check(Job.model_validate)
     folder = path.absolute().parent.resolve()
-    if "budget" in nodes:
-        limits = nodes["budget"].fields(Budget.model_fields, "budget key")
-        values["budget"] = {k: node.plain() for k, node in limits.items() if node.value is not None}
-        nodes |= {f"budget.{key}": node for key, node in limits.items()}
-    if "command" in nodes:
-        values["command"] = _command(nodes["command"])
-    if "env" in nodes:
-        values["env"] = _env(nodes["env"])
-    for key in {"command", "env"} & set(nodes):
-        _check_placeholders(nodes[key])
-    if "trace" in nodes:
-        values["trace"] = _trace(nodes["trace"], folder)
-    values["space"] = spaces.load(nodes.get("space", Node("default", str(path), 1)), folder)
-    try:
-        job = Job(**values, path=folder / path.name)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        cause = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        node = nodes.get(key) or nodes.get(str(error["loc"][0]), root)
-        raise node.error(f"`{key}`: {cause.rstrip('.')}.") from None
-    if job.step_limit < job.steps:
-        raise nodes["max_steps"].error(f"`max_steps` is below `steps`, which is {job.steps}.")
+    job.path = folder / path.name
     job.name = job.name or ((folder.name or "job") if path.stem == "job" else path.stem)
-    job.writable = [folder / os.path.expanduser(entry) for entry in job.writable]  # noqa: PTH111
+    job.writable = [spaces.locate(entry, folder) for entry in job.writable]
+    job.trace = job.trace and spaces.locate(job.trace, folder)
+    if job.trace and not os.path.isfile(job.trace):  # noqa: PTH113 (never raises)
+        raise document.at("trace").error(f"the trace {job.trace} does not exist.")
+    job.space = spaces.load(Document(job.space, str(path), document.at("space").line), folder)
     return job
-
-
-def _command(node: Node) -> str | list[str]:
-    if isinstance(node.value, str) and node.value.strip():
-        return node.value.strip()
-    if isinstance(node.value, list) and node.value:
-        # Without quotes, YAML reads {trial_dir} as a mapping.
-        words = [TRIAL_DIR if word == {"trial_dir": None} else word for word in node.plain()]
-        if all(isinstance(word, str) for word in words):
-            return words
-    raise node.error("`command` must be a line of text, or a list of words.")
-
-
-def _check_placeholders(node: Node) -> None:
-    """A misspelt one would become a folder of that name, shared by all trials."""
-    for found in _NEAR_TRIAL_DIR.finditer(str(node.plain())):
-        if found[0] != TRIAL_DIR:
-            raise node.error(f"`{found[0]}` is not filled in. Did you mean `{TRIAL_DIR}`?")
-
-
-def _env(node: Node) -> dict[str, str]:
-    if not isinstance(node.value, dict):
-        raise node.error("`env` takes `NAME: value` lines.")
-    for name, entry in node.value.items():
-        if not VARIABLE_NAME.fullmatch(name):
-            raise entry.error("a variable's name holds letters, digits and `_`, then `: `.")
-        if not isinstance(entry.value, str):
-            raise entry.error(f'`{name}` needs text as its value. Use quotes, or "" for none.')
-    return node.plain()
-
-
-def _trace(node: Node, folder: Path) -> Path:
-    if not isinstance(node.value, str):
-        raise node.error("`trace` must be one path.")
-    path = folder / os.path.expanduser(node.value.strip())  # noqa: PTH111 (never raises)
-    if not path.is_file():
-        raise node.error(f"the trace {path} does not exist.")
-    return path
 
 
 def json_schema() -> dict[str, Any]:
     schema = Job.model_json_schema()
     schema["anyOf"] = [{"required": ["command"]}, {"required": ["trace"]}]
+    schema["dependentRequired"] = {"parameters": ["command", "samples_per_step"]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from autotune import configs, jobfile
 from autotune.errors import BadInput
-from autotune.jobfile import tree
+from autotune.jobfile import dialect
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +47,7 @@ def test_reads_values_and_fills_in_the_defaults(load):
     [
         b"\xef\xbb\xbf" + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.encode("utf-32"),
         "---\n\n# A comment\n" + CLEAN.replace("\n", "  \n\n") + "---\n",
         CLEAN.replace("steps", "Steps").replace("time", "TIME"),
         CLEAN.replace("10%", "1e-1").replace("40GB", "40 GB").replace("90m", "1h30m"),
@@ -59,6 +60,28 @@ def test_reads_values_and_fills_in_the_defaults(load):
 )
 def test_files_as_people_save_them_read_like_the_clean_one(load, saved):
     assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize("form", ['"{}"', "|-\n  {}", ">-\n\t{}", "{}"])
+def test_a_tab_inside_a_value_stays(load, form):
+    line = "cut -d '\t' -f 1"
+    assert load(f"command:\t{form.format(line)}\nsteps: 3\t# few").command == line
+
+
+def test_a_quoted_tab_stays_after_a_colon_and_at_the_start_of_a_line(load):
+    assert load("command: \"t.py --sep ':\t'\"").command == "t.py --sep ':\t'"
+    assert load("command: |\n  cat <<-E\n  \tx\n  E").command == "cat <<-E\n\tx\nE"
+
+
+def test_reads_the_keys_for_limits_protection_and_tracking(load, tmp_path):
+    job = load("command: x\nsteps: 5")
+    assert (job.step_limit, job.name, job.spill, job.writable) == (8, "jöb file", 0, [])
+    job = load(
+        "command: x\nmax_steps: 400\nwritable: cache\nname: gpt\nexperiment: 2024\n"
+        "tags: {team: 010}\nspill: 8GiB\nnodes: 2"
+    )
+    assert (job.step_limit, job.writable, job.spill) == (400, [tmp_path / "cache"], 8 * 2**30)
+    assert (job.name, job.experiment, job.tags, job.nodes) == ("gpt", "2024", {"team": "010"}, 2)
 
 
 def test_a_share_may_pass_the_whole(load):
@@ -85,6 +108,12 @@ def test_a_list_keeps_each_word_as_written(load):
         ("Command: again", "`Command` is already set on line 1"),
         ("steps: 0", "`steps`: must be greater than or equal to 1"),
         ("steps: 1.000", "expected a whole number"),
+        ("max_steps: 39", "below `steps`, which is 40"),
+        ("name: ../elsewhere", "a folder's name"),
+        ("tags: {mlflow.user: x}", "a tag's name"),
+        ("spill: 8", "needs a unit"),
+        ("path: x", "unknown key `path`"),
+        ("steps: &a [*a]", "no anchor"),
         ("steps: [1]", "expected one value"),
         ("seed: -1", "`seed`: must be greater"),
         ("max_slowdown: 5", "could mean 5% or 500%"),
@@ -131,13 +160,14 @@ def test_mixed_indentation_and_a_trace_in_place_of_a_job_are_named(load):
 
 def test_limits_hold_for_size_and_for_aliases(load):
     with pytest.raises(BadInput, match="larger than the limit"):
-        load("command: x\n" + "#" * tree.MAX_BYTES)
+        load("command: x\n" + "#" * dialect.MAX_BYTES)
     levels = [f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]" for n in range(1, 12)]
     with pytest.raises(BadInput, match="more than 10000 values"):
         load("\n".join(["k0: &k0 x", *levels]))
 
 
-WORDS = "command steps space env budget trace vmm native page_size min max step time 2MiB off 1 -1"
+WORDS = "parameters samples_per_step x {x} 2/x headroom tags writable name "
+WORDS += "command steps space env budget trace vmm native page_size min max step time 2MiB off 1 -1"
 MARKS = [
     ": ",
     "\n",

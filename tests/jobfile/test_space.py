@@ -4,11 +4,12 @@ import pytest
 
 from autotune import configs
 from autotune.errors import BadInput
-from autotune.jobfile import space, tree
+from autotune.jobfile import space
+from autotune.jobfile.document import Document
 
 
 def load(text):
-    return space.load(tree.parse(text, "space.yaml"), Path())
+    return space.load(Document.parse(text, "space.yaml"), Path())
 
 
 def values(text):

@@ -5,7 +5,8 @@ from made_traces import RECORDED
 
 from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
-from autotune.jobfile import space, tree
+from autotune.jobfile import space
+from autotune.jobfile.document import Document
 from autotune.model.result import Screened
 from autotune.search import knobs, ranking
 from autotune.search.folder import RunFolder
@@ -14,7 +15,7 @@ from autotune.search.screening import Screening
 
 
 def load(text):
-    return space.load(tree.parse(text, "space.yaml"), Path())
+    return space.load(Document.parse(text, "space.yaml"), Path())
 
 
 def screen(text, replays, budget):

@@ -1,0 +1,83 @@
+"""Reads a job's `command` and `env`, and checks the names in braces that they hold."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autotune.jobfile import template
+from autotune.jobfile.document import Location, Wrong
+from autotune.jobfile.parameters import Declared, undeclared
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
+from autotune.variables import TRIAL_DIR, VARIABLE_NAME
+
+_NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
+
+
+def read(given: Any) -> str | list[str]:
+    if isinstance(given, str) and given.strip():
+        return given.strip()
+    words = list(map(_braces, given)) if isinstance(given, list) else []
+    if not words or not all(isinstance(word, str) for word in words):
+        raise Wrong("`command` must be a line of text, or a list of words.")
+    return words
+
+
+def read_env(given: Any) -> dict[str, str]:
+    if not isinstance(given, dict):
+        raise Wrong("`env` takes `NAME: value` lines.")
+    for name, value in given.items():
+        if not VARIABLE_NAME.fullmatch(name):
+            raise Wrong("a variable's name holds letters, digits and `_`, then `: `.", name)
+        if not isinstance(_braces(value), str):
+            raise Wrong(f'`{name}` needs text as its value. Use quotes, or "" for none.', name)
+    return {str(name): _braces(value) for name, value in given.items()}
+
+
+def _braces(value: Any) -> Any:
+    """Without quotes, YAML reads {name} as a mapping."""
+    is_name = isinstance(value, dict) and list(value.values()) == [None]
+    return f"{{{next(iter(value))}}}" if is_name else value
+
+
+def _texts(command: str | list[str], env: Mapping[str, str]) -> Iterator[tuple[Location, str]]:
+    if isinstance(command, str):
+        yield ("command",), command
+    else:
+        yield from ((("command", index), word) for index, word in enumerate(command))
+    yield from ((("env", name), value) for name, value in env.items())
+
+
+def names(command: str | list[str], env: Mapping[str, str]) -> set[str]:
+    return {name for _, text in _texts(command, env) for name in template.PLACEHOLDER.findall(text)}
+
+
+def check(
+    command: str | list[str], env: Mapping[str, str], parameters: Declared, output_dir: str | None
+) -> None:
+    for at, text in _texts(command, env):
+        # A misspelt one would become a folder of that name, shared by all trials.
+        for found in _NEAR_TRIAL_DIR.findall(text):
+            if found != TRIAL_DIR:
+                raise Wrong(f"`{found}` is not filled in. Did you mean `{TRIAL_DIR}`?", *at)
+        if parameters:
+            _check_declared(text, at, parameters)
+    # Only values that need quotes can fail, and they all fail in the same places.
+    lists = {name: entry for name, entry in parameters.items() if isinstance(entry, tuple)}
+    for name, values in (lists | {"trial_dir": (output_dir or "",)}).items():
+        try:
+            template.fill(command, {name: max(values, key=template.needs_quotes)})
+        except template.Unquotable as error:
+            raise Wrong(str(error), "command") from None
+
+
+def _check_declared(text: str, at: Location, parameters: Declared) -> None:
+    meant = set(template.meant_as_values(text, is_shell=at == ("command",)))
+    for name in dict.fromkeys(template.PLACEHOLDER.findall(text)):
+        if name in parameters and at[-1] in ALLOCATOR_VARIABLES:
+            raise Wrong(f"the allocator is searched under `space`, not by `{{{name}}}`.", *at)
+        is_meant = name in meant or difflib.get_close_matches(name, parameters, cutoff=0.8)
+        if is_meant and name not in (*parameters, "trial_dir"):
+            raise Wrong(undeclared(name, parameters), *at)

@@ -1,0 +1,81 @@
+"""Fills `{name}` in a command, so that each value reaches the program as the text it is."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import overload
+
+from autotune.jobfile.expression import NAME
+
+PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME.pattern})\}}")
+
+_WORD = re.compile(rf"""( ?)((?<!\S)(["'])\{{({NAME.pattern})\}}\3(?!\S)|{PLACEHOLDER.pattern})""")
+_CLOSED = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*|[^'"\\])*+""", re.DOTALL)
+_SHELL_OPTION = re.compile(r"\b(?:ba|z|da|k)?sh\s+(?:-\w+\s+)*-\w*c\s*$")
+
+
+class Unquotable(ValueError):
+    def __init__(self, name: str, value: str) -> None:
+        super().__init__(
+            f"`{{{name}}}` stands in a nested shell, a comment or a here-document, where the "
+            f"value `{value[:40]}` cannot be kept as text. Pass it through `env`."
+        )
+
+
+@overload
+def fill(command: str, values: Mapping[str, str]) -> str: ...
+@overload
+def fill(command: list[str], values: Mapping[str, str]) -> list[str]: ...
+def fill(command: str | list[str], values: Mapping[str, str]) -> str | list[str]:
+    """A value becomes one word, or none if it is empty. Other braces stay as they are."""
+    if isinstance(command, str):
+        return _WORD.sub(lambda found: _in_shell(found, values), command)
+    words = []
+    for index, word in enumerate(command):
+        is_script = _SHELL_OPTION.search(" ".join(command[max(index - 4, 0) : index]))
+        filled = fill(word, values) if is_script else fill_text(word, values)
+        words += [filled] if filled or not word else []
+    return words
+
+
+def fill_text(text: str, values: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+
+
+def needs_quotes(value: str) -> bool:
+    return bool(value) and shlex.quote(value) != value
+
+
+def meant_as_values(text: str, is_shell: bool) -> Iterator[str]:
+    """Names in braces that are a whole word or an option's value, unlike awk's `'{print}'`."""
+    for found in PLACEHOLDER.finditer(text):
+        before, after = text[: found.start()], text[found.end() :]
+        if is_shell and (before[-1:] in " \t\n=" and after[:1] in " \t\n;&|"):
+            yield from [] if _open_quote(before) else [found[1]]
+        elif not is_shell and not after and re.fullmatch(r"([\w.+-]+=)?", before):
+            yield found[1]
+
+
+def _open_quote(before: str) -> str:
+    """The quoted text that is still open at the end of `before`, with its opening mark."""
+    return _CLOSED.sub("", before, count=1)
+
+
+def _in_shell(found: re.Match[str], values: Mapping[str, str]) -> str:
+    space, written, own_quote, name = found[1], found[2], found[3], found[4] or found[5]
+    if name not in values:
+        return found[0]
+    value, before = values[name], found.string[: found.start(2)]
+    quoted = _open_quote(before)
+    if not value and not quoted and space and found.string[found.end() :][:1] in " \t\n":
+        return ""
+    if not needs_quotes(value):
+        return space + written.replace(f"{{{name}}}", value)
+    in_script = quoted and (own_quote or _SHELL_OPTION.search(before.removesuffix(quoted)))
+    in_substitution = re.match(r'(?s)\\|".*(\$\(|`)', quoted) or before.count("`") % 2
+    in_comment = not quoted and not _open_quote(before + "'")
+    if in_script or in_substitution or in_comment or "<<" in before or "$'" in before:
+        raise Unquotable(name, value)
+    return space + quoted[:1] + shlex.quote(value) + quoted[:1]

@@ -1,0 +1,84 @@
+import re
+import shlex
+
+import pytest
+
+from autotune import jobfile
+from autotune.jobfile import starter
+
+
+@pytest.fixture
+def init(tmp_path):
+    def run(words, uncomment=False):
+        text, _ = starter.draft(words, tmp_path, tmp_path)
+        if uncomment:
+            head, block, _ = text.split("\n\n", 2)
+            text = head.partition("\n")[2] + re.sub(r"(?m)^# ", "", f"\n{block}")
+        (tmp_path / "job.yaml").write_text(text)
+        return jobfile.load(tmp_path / "job.yaml")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "real"),
+    [
+        ("--output_dir out", "--output_dir out"),
+        ("--output_dir='my runs'", "--output_dir='my runs'"),
+        ("--output_dir $HOME/out", "--output_dir YOUR_OUTPUT_DIR"),
+        ("--out-dir a --save-dir b", "--out-dir YOUR_OUTPUT_DIR --save-dir YOUR_OUTPUT_DIR"),
+    ],
+)
+def test_the_real_command_names_the_users_folder_or_a_plain_placeholder(init, options, real):
+    assert init([f"python t.py {options}"]).real_command == f"python t.py {real}"
+
+
+def test_a_tab_in_a_word_stays(init):
+    assert shlex.split(init(["t", "--sep", ":\t"]).command) == ["t", "--sep", ":\t"]
+
+
+@pytest.mark.parametrize(
+    ("options", "last", "points", "samples"),
+    [
+        (
+            "--per_device_train_batch_size 2 --gradient_accumulation_steps 4 "
+            "--gradient_checkpointing --bf16",
+            "--per_device_train_batch_size 8 --gradient_accumulation_steps 1 --bf16",
+            8,
+            {8},
+        ),
+        (
+            "--nproc_per_node 2 --gradient_checkpointing True --per-device-train-batch-size=4",
+            "--nproc_per_node 2 --gradient_checkpointing False --per-device-train-batch-size=2 "
+            "--gradient_accumulation_steps 2",
+            6,
+            {8},
+        ),
+        (
+            "--per_device_train_batch_size 1 --per_device_eval_batch_size 8",
+            "--per_device_train_batch_size 1 --gradient_accumulation_steps 1 "
+            "--gradient_checkpointing --per_device_eval_batch_size 8",
+            2,
+            {1},
+        ),
+        ("--batch-size 6 --eval-batch-size 2", "--batch-size 48 --eval-batch-size 2", 5, None),
+        (
+            "data.batch_size=4 trainer.accumulate_grad_batches=3",
+            "data.batch_size=12 trainer.accumulate_grad_batches=1",
+            6,
+            {12},
+        ),
+    ],
+)
+def test_the_suggested_parameters_work_once_uncommented(init, options, last, points, samples):
+    assert not init(["t", *options.split()]).parameters
+    job = init(["t", *options.split()], uncomment=True)
+    grid = job.grid
+    assert (job.at(grid.points[-1]).command, len(grid.points)) == (f"t {last}", points)
+    assert set(options.split()) <= set(job.at(grid.today).command.split())
+    assert set(grid.samples.values()) == (samples or {3, 6, 12, 24, 48})
+
+
+def test_it_warns_where_a_batch_changes_training_and_suggests_nothing_without_one(tmp_path):
+    assert "changes the training" in starter.draft(["t --batch-size 8"], tmp_path, tmp_path)[0]
+    assert "parameters" not in starter.draft(["t --batch-size $B"], tmp_path, tmp_path)[0]
