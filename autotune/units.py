@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from autotune.errors import BadInput
 from autotune.native import library
+from autotune.runtime.sizes import format_size as format_size  # The watcher needs it too.
 
 _SECONDS = {
     name: seconds
@@ -52,13 +53,6 @@ def parse_duration(text: str | float) -> float:
     if not parts or _DURATION_PART.sub("", written) or any(u not in _SECONDS for _, u in parts):
         raise BadInput(f"`{text}` is not a duration. Write it like 90s, 30m or 1h30m.")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
-
-
-def format_size(size_bytes: float) -> str:
-    for unit, unit_bytes in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(size_bytes) >= unit_bytes:
-            return f"{size_bytes / unit_bytes:.{2 if unit_bytes >= 2**30 else 1}f} {unit}"
-    return f"{size_bytes:.0f} B"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,10 +1,13 @@
 """One device of a snapshot: the state in which its history began, and the rows that follow."""
 
+import bisect
 import re
 from collections.abc import Iterator
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from autotune.errors import BadInput
+from autotune.runtime.frames import Frame, place
 from autotune.traces.pickles import records, text, whole
 from autotune.traces.segments import Segment, Segments
 
@@ -12,6 +15,8 @@ Record = dict[Any, Any]
 Row = tuple[object, ...]  # op, id, bytes, stream, step_us, note
 
 _FREES = ("free_completed", "free")
+_ARRIVALS = ("segment_alloc", "segment_map")
+_BACKWARD_NODE = re.compile(r"generated::(\w{1,80}Backward\w{0,9})")
 _LARGEST_SEGMENT_EXCESS_BYTES = 20 << 20  # A request can need a segment this much larger.
 
 
@@ -27,7 +32,14 @@ class Failure(NamedTuple):
 
     request_bytes: int
     live_bytes: int
+    reserved_bytes: int
     available_bytes: int  # What the allocator held, and what it could still have had.
+    place: str
+
+
+class StepEnd(NamedTuple):
+    event: int  # The first event of the next step.
+    step_us: int
 
 
 class History:
@@ -51,9 +63,9 @@ class History:
             self.peak_live_bytes = max(self.peak_live_bytes, self._live_bytes)
             self.peak_reserved_bytes = max(self.peak_reserved_bytes, self._segments.total_bytes)
 
-    def rows(self, step_ends_us: list[int]) -> Iterator[Row]:
-        """The trace's rows. `step_ends_us` is in order, on the clock of the events."""
-        for start, end, stream, small, expandable in self._segments.joined():
+    def rows(self, step_ends: list[StepEnd], with_segments: bool) -> Iterator[Row]:
+        """The trace's rows. Only torch's allocator can start from segments, and only its own."""
+        for start, end, stream, small, expandable in self._segments.joined() * with_segments:
             kind = ("small" if small else "large") + (" expandable" if expandable else "")
             yield "g", start, end - start, stream, "", kind
         inherited = sorted(self._live)
@@ -62,16 +74,34 @@ class History:
             yield "l", address, block.size_bytes, block.stream, "", self._source(block.frames)
         yield from (("d", address) for address in inherited if self._live[address].pending)
 
-        times_us = [whole(event, "time_us", 0) for event in self._events]
-        began_us = times_us[0] if times_us else 0
-        ends_us = [end_us for end_us in reversed(step_ends_us) if 0 < began_us < end_us]
-        last_us = 0  # The first step may have begun before the history, so it goes untimed.
-        for number, time_us in enumerate([*times_us, 1 << 64]):
-            while ends_us and ends_us[-1] < time_us:
-                yield "s", "", "", "", ends_us[-1] - last_us if last_us else ""
-                last_us = ends_us.pop()
-            if number < len(times_us):
+        ends = step_ends[::-1]
+        for number in range(len(self._events) + 1):
+            while ends and ends[-1].event <= number:
+                yield "s", "", "", "", ends.pop().step_us or ""
+            if number < len(self._events):
                 yield from self._event_rows(number)
+
+    def step_ends(self, ends_us: list[int]) -> list[StepEnd]:
+        """Places the ends of steps, which are in order and on the clock of the events."""
+        times_us = list(accumulate((whole(event, "time_us", 0) for event in self._events), max))
+        ends_us = [end_us for end_us in ends_us if times_us and 0 < times_us[0] < end_us]
+        # The first step may have begun before the history, so it goes untimed.
+        return [
+            StepEnd(bisect.bisect_right(times_us, end_us), end_us - start_us)
+            for start_us, end_us in zip(ends_us[:1] + ends_us, ends_us, strict=False)
+        ]
+
+    def releases(self) -> tuple[int, int]:
+        """How often memory went back to the driver, and how many bytes did in all."""
+        count = total_bytes = 0
+        runs = groupby(self._events, lambda event: text(event, "action").startswith("segment_"))
+        for is_of_segments, run in runs:
+            # The bundled allocator shows a stitch as pieces that go and a segment that comes.
+            events = list(run) if is_of_segments else []
+            gone = sum(e["size"] for e in events if e["action"] not in _ARRIVALS)
+            if gone and gone != sum(e["size"] for e in events if e["action"] in _ARRIVALS):
+                count, total_bytes = count + 1, total_bytes + gone
+        return count, total_bytes
 
     def _event_rows(self, number: int) -> Iterator[Row]:
         event = self._events[number]
@@ -101,7 +131,7 @@ class History:
         elif action.startswith("segment_"):
             start = whole(event, "addr")
             end = start + whole(event, "size")
-            if action in ("segment_alloc", "segment_map"):
+            if action in _ARRIVALS:
                 self._segments.remove(start, end)
             else:
                 self._segments.add(start, end, whole(event, "stream", 0), action == "segment_unmap")
@@ -117,7 +147,11 @@ class History:
         request_bytes, free_bytes = whole(event, "size"), whole(event, "device_free", 0)
         if free_bytes >= request_bytes + _LARGEST_SEGMENT_EXCESS_BYTES:
             free_bytes = 0  # A memory fraction refused it, so the card's free memory was no use.
-        return Failure(request_bytes, self._live_bytes, self._segments.total_bytes + free_bytes)
+        held_bytes = self._segments.total_bytes
+        stack = list(_python_frames(records(event.get("frames"), "frames")))
+        return Failure(
+            request_bytes, self._live_bytes, held_bytes, held_bytes + free_bytes, place(stack)
+        )
 
     def _source(self, frames: Any) -> str:
         if id(frames) not in self._sources:  # Events share their stacks.
@@ -144,16 +178,21 @@ def _blocks(segment: Record) -> Iterator[tuple[int, _Block]]:
         address += size_bytes
 
 
+def _python_frames(frames: list[Record]) -> Iterator[Frame]:
+    for frame in frames:
+        file = text(frame, "filename")
+        if file.endswith(".py") or file.startswith(("<ipython", "<stdin>", "<string>")):
+            yield Frame(file, whole(frame, "line", 0), text(frame, "name"))
+
+
 def _source_line(frames: list[Record]) -> str:
     """The innermost Python line outside torch, or failing that the best that the stack has."""
     fallback = ""
-    for frame in frames:
-        file, name = text(frame, "filename"), text(frame, "name")
-        if file.endswith(".py") or file.startswith(("<ipython", "<stdin>", "<string>")):
-            line = f"{'/'.join(file.split('/')[-2:])}:{whole(frame, 'line', 0)} {name}"
-            if "/torch/" not in file:
-                return line
-            fallback = fallback or line
-        elif not fallback and (node := re.search(r"generated::(\w{1,80}Backward\w{0,9})", name)):
+    for record in frames:
+        for frame in _python_frames([record]):
+            if not frame.in_torch:
+                return frame.label
+            fallback = fallback or frame.label
+        if not fallback and (node := _BACKWARD_NODE.search(text(record, "name"))):
             return f"backward pass: {node[1]}"
     return fallback

@@ -6,6 +6,7 @@ import gzip
 import itertools
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from io import BufferedReader
@@ -29,6 +30,7 @@ _UNREADABLE = {
     b"PAR1": "a Parquet file",
 }
 _PICKLE_START = b"\x80"
+_PROFILE_START = re.compile(rb'\s*[{\[].*?(?:"traceEvents"|"ph": ?"X")', re.DOTALL)
 
 
 def load(
@@ -67,6 +69,12 @@ def _read(path: Path, chunks: Iterator[bytes], device: int | None) -> Trace:
     for mark, what in _UNREADABLE.items():
         if start.startswith(mark):
             raise BadInput(f"it is {what}. A trace is CSV or a snapshot, plain or xz, gzip, bzip2")
+    if _PROFILE_START.match(start):
+        raise BadInput(
+            "it is a timeline from torch's profiler, which lacks the streams and segments that "
+            "replay needs. Record a trace with `autotune record -- COMMAND`, or a snapshot: "
+            + snapshot.HOW_TO_RECORD
+        )
     if start.startswith(_PICKLE_START):
         return snapshot.read(path, b"".join(_limited(chunks, MAX_SNAPSHOT_BYTES)), device)
     if device is not None:

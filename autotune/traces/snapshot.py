@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput
-from autotune.runtime.probe.history import HEADER
-from autotune.traces.history import History, Record, Row
+from autotune.errors import BadInput, check_format
+from autotune.runtime.probe.history import HEADER, NOTES_FORMAT, NOTES_KEY
+from autotune.traces.history import History, Record, Row, StepEnd
 from autotune.traces.pickles import load_plain, records, text, whole
 from autotune.traces.trace import Trace
 
@@ -21,6 +21,7 @@ HOW_TO_RECORD = (
 )
 
 _ROWS_PER_CHUNK = 10_000
+_BUNDLED = re.compile(r"backend:(?!native|cudaMallocAsync)\w")
 
 
 def read(path: Path, content: bytes, device: int | None) -> Trace:
@@ -37,11 +38,14 @@ def read(path: Path, content: bytes, device: int | None) -> Trace:
 
     history = histories[device]
     name = f"cuda:{device}" + (f" (one of {len(histories)})" if len(histories) > 1 else "")
-    metadata = {"device": name} | _metadata(snapshot, history)
+    facts, step_ends = _watchers_notes(snapshot, device)
+    metadata = {"device": name} | _metadata(snapshot, history) | facts
+    if step_ends is None:
+        step_ends = history.step_ends(_step_ends_us(snapshot, device))
     rows = itertools.chain(
         [HEADER],
         (("m", "", "", "", "", f"{key}={value}") for key, value in metadata.items()),
-        history.rows(_step_ends_us(snapshot, device)),
+        history.rows(step_ends, with_segments=not _BUNDLED.search(metadata["config"])),
     )
     try:
         return Trace(path, _as_csv(rows))
@@ -77,7 +81,7 @@ def _fullness(history: History) -> tuple[bool, int]:
 def _metadata(snapshot: Record, history: History) -> dict[str, Any]:
     settings = snapshot.get("allocator_settings")
     config = text(settings, "PYTORCH_CUDA_ALLOC_CONF") if isinstance(settings, dict) else ""
-    if history.expandable and "expandable_segments" not in config:
+    if history.expandable and "expandable_segments" not in config and not _BUNDLED.search(config):
         config += ",expandable_segments:True"
     metadata: dict[str, Any] = {"config": config}
     if history.peak_reserved_bytes >= history.peak_live_bytes:
@@ -86,7 +90,25 @@ def _metadata(snapshot: Record, history: History) -> dict[str, Any]:
         metadata["card_bytes"] = history.failure.available_bytes
         metadata["failed_request_bytes"] = history.failure.request_bytes
         metadata["live_at_failure_bytes"] = history.failure.live_bytes
+        metadata["reserved_at_failure_bytes"] = history.failure.reserved_bytes
+        metadata["failed_at"] = history.failure.place
+    metadata["releases"], metadata["released_bytes"] = history.releases()
     return metadata
+
+
+def _watchers_notes(snapshot: Record, device: int) -> tuple[dict[str, str], list[StepEnd] | None]:
+    """What `AUTOTUNE_WATCH` adds to a snapshot: facts for the `m` rows, and the ends of steps."""
+    notes = snapshot.get(NOTES_KEY)
+    if not isinstance(notes, dict):
+        return {}, None
+    check_format(whole(notes, "format"), NOTES_FORMAT, "the watcher's snapshot")
+    if whole(notes, "device") != device:
+        return {}, None
+    facts = {
+        text(fact, "key"): text(fact, "value") for fact in records(notes.get("facts"), "facts")
+    }
+    ends = records(notes.get("step_ends"), "step_ends")
+    return facts, [StepEnd(whole(end, "event"), whole(end, "step_us")) for end in ends]
 
 
 def _step_ends_us(snapshot: Record, device: int) -> list[int]:

@@ -59,13 +59,30 @@ class Trace:
 
         entries = (line.partition("=") for line in _lines(self._view.metadata))
         self.metadata = {key.strip(): value.strip() for key, _, value in entries}
-        self.torch_version = self._stated("torch", r"[0-9]{1,4}\.[0-9]{1,2}\b.*") or ASSUMED_TORCH
+        # Options are checked against the stated version, and replayed by the assumed one.
+        self.stated_torch = self._stated("torch", r"[0-9]{1,4}\.[0-9]{1,2}\b.*") or None
+        self.torch_version = self.stated_torch or ASSUMED_TORCH
         self.device_name = self.metadata.get("device", "")
-        self.card_bytes = self._stated_bytes("card_bytes")
+        self.card_bytes = self.stated_number("card_bytes")
         # What the recorded run itself reserved, and the request that ended it, if one did.
-        self.recorded_reserved_bytes = self._stated_bytes("peak_reserved_bytes")
-        self.failed_request_bytes = self._stated_bytes("failed_request_bytes")
-        self.live_at_failure_bytes = self._stated_bytes("live_at_failure_bytes") or 0
+        self.recorded_reserved_bytes = self.stated_number("peak_reserved_bytes")
+        self.failed_request_bytes = self.stated_number("failed_request_bytes")
+        self.live_at_failure_bytes = self.stated_number("live_at_failure_bytes") or 0
+        # The steps of the job that came before the trace.
+        self.steps_before = self.stated_number("steps_before") or 0
+        # How many steps had ended when each evaluation and save began. None if nobody looked.
+        self.evaluations = self._stated_steps("evaluations")
+        self.saves = self._stated_steps("saves")
+
+    @property
+    def assumption(self) -> str | None:
+        """What a replay of torch's allocator has to assume, for the reader of its result."""
+        if self.stated_torch:
+            return None
+        return (
+            f"The trace names no torch version. Replay assumes that yours has the options given, "
+            f"and otherwise follows torch {ASSUMED_TORCH}."
+        )
 
     def column(self, name: str) -> Any:
         """One of the columns of allocator/src/traces/trace.hpp, as a buffer that is not copied."""
@@ -94,14 +111,19 @@ class Trace:
                 digest.update(self.column(name))
         return digest.hexdigest()
 
+    def stated_number(self, key: str) -> int | None:
+        """The value of an `m` row, unless it is missing or 0."""
+        return int(self._stated(key, "[0-9]{1,18}") or 0) or None
+
     def _stated(self, key: str, pattern: str) -> str:
         value = self.metadata.get(key, "")
         if value and not re.fullmatch(pattern, value):
             raise BadInput(f"the `m` row for `{key}` has the illegal value {value[:40]!a}")
         return value
 
-    def _stated_bytes(self, key: str) -> int | None:
-        return int(self._stated(key, "[0-9]{1,18}") or 0) or None
+    def _stated_steps(self, key: str) -> list[int] | None:
+        steps = self._stated(key, r"(?:[0-9]{1,18}\b *)+").split()
+        return [int(step) for step in steps] if key in self.metadata else None
 
 
 def _lines(text: bytes) -> list[str]:

@@ -188,3 +188,42 @@ def test_a_snapshot_that_unpacks_past_the_limit_is_refused(tmp_path):
     path.write_bytes(gzip.compress(b"\x80\x04") + gzip.compress(bytes(MIB)) * 5000)
     with pytest.raises(BadInput, match=r"limit of 1\.00 GiB"):
         traces.load(path)
+
+
+def test_a_snapshot_of_the_bundled_allocator_counts_a_stitched_block_once(tmp_path):
+    pieces = [(A, 20 * MIB), (A + 40 * MIB, 20 * MIB)]
+    history = [
+        *(event("segment_unmap", *piece) for piece in pieces),
+        event("segment_alloc", B, 40 * MIB),
+        event("alloc", B, 40 * MIB),
+        *freed(B, 40 * MIB),
+        event("segment_free", B, 40 * MIB),
+        *(event("segment_map", *piece) for piece in pieces),
+    ]
+    final = [segment(A, -20 * MIB, 20 * MIB, -20 * MIB, expandable=True)]
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "backend:vmm"}
+    trace = traces.load(snapshot(tmp_path, final, history, allocator_settings=settings))
+    found = diagnose(trace)
+    assert (found.config, found.evidence) == ("backend:vmm", "measured")
+    assert found.peak_requested_bytes == found.peak_reserved_bytes == 60 * MIB
+    assert trace.stated_number("releases") is None
+
+
+@pytest.mark.parametrize(
+    ("library", "own", "line"),
+    [
+        (r"C:\p\.venv\Lib\site-packages\torch\nn\linear.py", r"C:\p\model.py", "p/model.py:9 f"),
+        ("/envs/torch/lib/site-packages/torch/a.py", "/home/torch/m.py", "torch/m.py:9 f"),
+    ],
+)
+def test_the_line_that_is_blamed_is_never_inside_torch(tmp_path, library, own, line):
+    frames = [{"filename": file, "line": 9, "name": "f"} for file in (library, own)]
+    path = snapshot(tmp_path, [segment(A, GIB)], [event("alloc", A, GIB, frames=frames)])
+    assert traces.load(path).sources == ["", line]
+
+
+def test_a_profilers_timeline_is_named_and_the_way_out_is_given(tmp_path):
+    path = tmp_path / "trace.json.gz"
+    path.write_bytes(gzip.compress(b'\n{\n  "schemaVersion": 1,\n  "traceEvents": [\n  ]}'))
+    with pytest.raises(BadInput, match=r"profiler.*autotune record"):
+        traces.load(path)

@@ -1,0 +1,49 @@
+"""Names the line of a stack that a user would look at."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w*)")
+# For a torch built from source. A user's folder or environment may be called `torch` too.
+_TORCH_SOURCE = re.compile(
+    r"(?:^|/)torch/(?:_\w+|amp|autograd|cuda|distributed|functional|fx|jit|nn|optim|serialization"
+    r"|storage|utils)\b"
+)
+_NOT_THE_JOBS = re.compile(r"/lib/python3[\d.]*/|/autotune/runtime/|^<frozen")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    name: str
+
+    @property
+    def path(self) -> str:
+        return self.file.replace("\\", "/")
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{'/'.join(self.path.split('/')[-2:])}:{self.line} {self.name}".split())
+
+    @property
+    def in_torch(self) -> bool:
+        installed = _INSTALLED.search(self.path)
+        return installed[1] == "torch" if installed else bool(_TORCH_SOURCE.search(self.path))
+
+    @property
+    def in_job(self) -> bool:
+        return not (
+            self.in_torch or _INSTALLED.search(self.path) or _NOT_THE_JOBS.search(self.path)
+        )
+
+
+def place(frames: Sequence[Frame]) -> str:
+    """The innermost line outside torch, and the job's own lines that led there. Innermost first."""
+    outside = [frame for frame in frames if not frame.in_torch] or list(frames)
+    chosen = outside[:1] + [frame for frame in outside[1:] if frame.in_job]
+    labels = list(dict.fromkeys(frame.label for frame in chosen))
+    # Nested modules fill the middle of a stack. Its outer end tells training from evaluation.
+    return ", called from ".join(labels[:1] + labels[1:][-3:])

@@ -1,0 +1,71 @@
+"""Notices when a job evaluates and when it saves, since its peak may lie there."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from autotune.runtime.activate.hook import after_import
+from autotune.runtime.patching import call_before
+
+EVALUATION, SAVE = "evaluation", "save"
+
+_KEPT = 100
+
+
+class Phases:
+    """Only what follows a step counts: before it, there is no optimizer state to share the card."""
+
+    def __init__(
+        self,
+        torch: Any,
+        steps_done: Callable[[], int],
+        on_begin: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._torch = torch
+        self._steps_done = steps_done
+        self._on_begin = on_begin
+        self._after_steps: dict[str, deque[int]] = {
+            phase: deque(maxlen=_KEPT) for phase in (EVALUATION, SAVE)
+        }
+        self._latest = ("", 0)
+        call_before(torch.nn.Module, "eval", self._on_eval)
+        call_before(torch.serialization, "save", self._on_save)
+        torch.save = torch.serialization.save  # Pickle wants both names to be one function.
+        after_import("safetensors.torch", self._follow_safetensors)
+
+    def current(self) -> str:
+        """The phase that has begun since the last step ended, if any."""
+        phase, after_step = self._latest
+        return phase if after_step == self._steps_done() else ""
+
+    def facts(self, steps_before: int = 0) -> dict[str, str]:
+        """For the `m` rows of a trace that leaves out the first `steps_before` steps."""
+        return {
+            f"{phase}s": " ".join(str(n - steps_before) for n in steps if n >= steps_before)
+            for phase, steps in self._after_steps.items()
+        }
+
+    def _on_eval(self, module: Any) -> None:
+        if self._torch.compiler.is_compiling() or not module.training:
+            return
+        # A frozen encoder, or one batch norm layer, is switched in the middle of training.
+        if any(True for _ in module.children()) and any(
+            parameter.requires_grad for parameter in module.parameters()
+        ):
+            self._begin(EVALUATION)
+
+    def _on_save(self, obj: Any = None, *_: Any, **__: Any) -> None:
+        if isinstance(obj, (Mapping, self._torch.nn.Module)):  # Pickling a tensor also saves.
+            self._begin(SAVE)
+
+    def _follow_safetensors(self, module: Any) -> None:
+        call_before(module, "save_file", lambda *_, **__: self._begin(SAVE))
+
+    def _begin(self, phase: str) -> None:
+        done, seen = self._steps_done(), self._after_steps[phase]
+        self._latest = (phase if done else "", done)
+        if done and not (seen and seen[-1] == done):
+            seen.append(done)
+            self._on_begin(phase)
