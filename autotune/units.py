@@ -55,8 +55,8 @@ def parse_duration(text: str | float) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence that names the closest choice, with a leading space; empty if none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1)
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=likeness)
     return f" Did you mean `{by_lower_case[matches[0]]}`?" if matches else ""

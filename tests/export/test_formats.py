@@ -73,3 +73,26 @@ def test_a_torch_only_script_switches_an_earlier_bundled_setting_off():
 def test_an_unknown_format_names_the_nearest():
     with pytest.raises(BadInput, match="Did you mean `configmap`"):
         export.render({}, "config-map")
+
+
+@pytest.mark.parametrize("format", ["env", "shell", "configmap"])
+def test_a_comment_stands_before_the_fallback_and_only_there(format):
+    fallback = {"PYTORCH_CUDA_ALLOC_CONF": DIVISIONS, "PYTORCH_ALLOC_CONF": DIVISIONS}
+    text = export.render(fallback | {"AUTOTUNE_ALLOC_CONF": "backend:vmm"}, format)
+    before, _, after = text.partition("# The fallback")
+    assert ("AUTOTUNE_ALLOC_CONF" in before, after.count("PYTORCH_")) == (True, 2)
+    assert "#" not in export.render(fallback, format)
+
+
+def test_deepspeeds_file_has_no_comment_since_its_reader_fails_on_one():
+    variables = {"AUTOTUNE_ALLOC_CONF": "backend:vmm", "PYTORCH_ALLOC_CONF": ""}
+    lines = export.render(variables, "deepspeed", {"batch": 4, "note": "a b"}).splitlines()
+    assert lines == [*map("=".join, variables.items()), "AUTOTUNE_PARAMETER_batch=4"]
+
+
+def test_job_parameters_are_read_back_and_one_that_cannot_be_is_named(tmp_path):
+    parameters = {"batch": 16, "flag": "", "note": "it's\nA=1"}
+    (tmp_path / "best.env").write_text(export.render({"KEY": "1"}, "env", parameters))
+    variables = export.read_env_file(tmp_path / "best.env")
+    assert export.parameters_in(variables) == {"batch": "16", "flag": ""}
+    assert "'note' is" in (tmp_path / "best.env").read_text()

@@ -88,3 +88,11 @@ def test_run_explains_what_it_cannot_start(tmp_path, text, command, code, cause)
     done = autotune_run(tmp_path / "best.env", command)
     assert done.returncode == code
     assert cause in done.stderr
+
+
+def test_run_fills_the_jobs_parameters_into_the_command(tmp_path):
+    text = export.render({NAME: ""}, "env", {"batch": 16, "flag": ""})
+    (tmp_path / "best.env").write_text(text)
+    done = autotune_run(tmp_path / "best.env", "echo", "--batch={batch}", "{flag}", "{other}")
+    assert done.stdout == "--batch=16 {other}\n"
+    assert "found for batch=16" in autotune_run(tmp_path / "best.env", "true").stderr

@@ -9,37 +9,39 @@ from collections.abc import Callable, Mapping
 import yaml
 
 from autotune.errors import BadInput
-from autotune.runtime.activate.hook import CONFIG_VARIABLE
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES, CONFIG_VARIABLE
 from autotune.units import nearest
 from autotune.variables import VARIABLE_NAME
 
+BUNDLE = "bundle"  # A folder, which bundle.py writes.
+PARAMETER_PREFIX = "AUTOTUNE_PARAMETER_"
 
-def _env(variables: Mapping[str, str]) -> str:
+_FALLBACK = "The fallback: torch reads these two where autotune is not installed."
+_BUNDLED = "Autotune's own allocator, which replaces torch's wherever autotune is installed."
+_PARAMETERS = "The job's parameters. The command must use these values too."
+
+
+def _env(name: str, value: str) -> str:
     # Docker keeps quotes, systemd and dotenv remove them: only values that need none are safe.
-    _refuse(variables, r"""["'`\\$#]|^ | $""", "an env file, whose readers differ on it")
-    return _bare(variables)
+    _refuse(name, value, r"""["'`\\$#]|^ | $""", "an env file, whose readers differ on it")
+    return f"{name}={value}"
 
 
-def _shell(variables: Mapping[str, str]) -> str:
-    lines = [f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()]
-    if CONFIG_VARIABLE not in variables:  # Or an export sourced earlier would stay in force.
-        lines.append(f"unset {CONFIG_VARIABLE}\n")
-    return "".join(lines)
+def _shell(name: str, value: str) -> str:
+    return f"export {name}={shlex.quote(value)}"
 
 
-def _configmap(variables: Mapping[str, str]) -> str:
-    head = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: autotune-allocator\ndata:\n"
+def _configmap(name: str, value: str) -> str:
     # Kubernetes reads more bare words as booleans than PyYAML does, so everything is quoted.
-    data = yaml.safe_dump(dict(variables), default_style='"', sort_keys=False, width=float("inf"))
-    return head + "".join(f"  {line}\n" for line in data.splitlines())
+    return yaml.safe_dump({name: value}, default_style='"', width=float("inf")).rstrip("\n")
 
 
-def _deepspeed(variables: Mapping[str, str]) -> str:
-    _refuse(variables, r"[^\w@%+=:,./\[\]-]", ".deepspeed_env, which is pasted into a shell line")
-    return _bare(variables)
+def _deepspeed(name: str, value: str) -> str:
+    _refuse(name, value, r"[^\w@%+=:,./\[\]-]", ".deepspeed_env, which is pasted into a shell line")
+    return f"{name}={value}"
 
 
-_WRITERS: dict[str, Callable[[Mapping[str, str]], str]] = {
+_WRITERS: dict[str, Callable[[str, str], str]] = {
     "env": _env,
     "shell": _shell,
     "configmap": _configmap,
@@ -48,25 +50,60 @@ _WRITERS: dict[str, Callable[[Mapping[str, str]], str]] = {
 FORMATS = tuple(_WRITERS)
 
 
-def render(variables: Mapping[str, str], format: str) -> str:
-    if format not in _WRITERS:
-        hint = nearest(format, FORMATS)
-        raise BadInput(f"`{format}` is no export format. They are {', '.join(FORMATS)}.{hint}")
-    for name, value in variables.items():
-        if not VARIABLE_NAME.fullmatch(name):
-            raise BadInput(f"{name!r} is not the name of an environment variable.")
-        if not value.isprintable():
-            raise BadInput(f"{name} holds a line break or another character that does not print.")
-    return _WRITERS[format](variables)
+def check_name(format: str) -> None:
+    if format not in (known := (*FORMATS, BUNDLE)):
+        hint = nearest(format, known)
+        raise BadInput(f"`{format}` is no export format. They are {', '.join(known)}.{hint}")
 
 
-def _bare(variables: Mapping[str, str]) -> str:
-    return "".join(f"{name}={value}\n" for name, value in variables.items())
+def render(
+    variables: Mapping[str, str], format: str, parameters: Mapping[str, object] | None = None
+) -> str:
+    """A job parameter that the format cannot hold as a variable is shown in a comment."""
+    check_name(format)
+    lines = []
+    for comment, names in _sections(variables):
+        lines += [f"# {comment}"] if comment else []
+        lines += [_line(format, name, variables[name]) for name in names]
+    if format == "shell" and CONFIG_VARIABLE not in variables:
+        lines.append(f"unset {CONFIG_VARIABLE}")  # Or an earlier export would stay in force.
+    lines += [f"# {_PARAMETERS}"] if parameters else []
+    for name, value in (parameters or {}).items():
+        try:
+            lines.append(_line(format, PARAMETER_PREFIX + name, str(value)))
+        except BadInput:
+            lines.append(f"# {name!a} is {value!a}, which this format cannot hold.")
+    if format == "deepspeed":  # Its reader fails on a comment.
+        lines = [line for line in lines if not line.startswith("#")]
+    if format == "configmap":
+        head = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: autotune-allocator\ndata:"
+        lines = [head, *(f"  {line}" for line in lines)]
+    return "".join(f"{line}\n" for line in lines)
 
 
-def _refuse(variables: Mapping[str, str], pattern: str, where: str) -> None:
-    for name, value in variables.items():
-        if found := re.search(pattern, value):
-            raise BadInput(
-                f"{name} holds `{found[0]}`, which cannot go into {where}. Use the shell format."
-            )
+def parameters_in(variables: Mapping[str, str]) -> dict[str, str]:
+    """The job parameters among the variables of an export that has been read back."""
+    ours = (name for name in variables if name.startswith(PARAMETER_PREFIX))
+    return {name.removeprefix(PARAMETER_PREFIX): variables[name] for name in ours}
+
+
+def _sections(variables: Mapping[str, str]) -> list[tuple[str, list[str]]]:
+    torchs = [n for n in variables if n in ALLOCATOR_VARIABLES and n != CONFIG_VARIABLE]
+    if not (torchs and variables.get(CONFIG_VARIABLE)):
+        return [("", list(variables))]
+    return [(_BUNDLED, [name for name in variables if name not in torchs]), (_FALLBACK, torchs)]
+
+
+def _line(format: str, name: str, value: str) -> str:
+    if not VARIABLE_NAME.fullmatch(name):
+        raise BadInput(f"{name!r} is not the name of an environment variable.")
+    if not value.isprintable():
+        raise BadInput(f"{name} holds a line break or another character that does not print.")
+    return _WRITERS[format](name, value)
+
+
+def _refuse(name: str, value: str, pattern: str, where: str) -> None:
+    if found := re.search(pattern, value):
+        raise BadInput(
+            f"{name} holds `{found[0]}`, which cannot go into {where}. Use the shell format."
+        )

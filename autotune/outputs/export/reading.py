@@ -1,23 +1,30 @@
-"""Reads `best.env` or `best.sh` as people save and edit them. It runs no shell."""
+"""Reads `best.env` or `best.sh` as people save and edit them. It runs no shell.
+
+python-dotenv parses the lines of an env file. A line in the shell's syntax goes to shlex, since
+dotenv takes backslashes out of single quotes, and cannot join quoted parts.
+"""
 
 from __future__ import annotations
 
-import difflib
+import io
 import re
 import shlex
 from pathlib import Path
 
+from dotenv.parser import parse_stream
+
 from autotune.errors import BadInput, check_format
 from autotune.files import read_text
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES, EXPORT_FORMAT, FORMAT_VARIABLE
+from autotune.units import nearest
 from autotune.variables import VARIABLE_NAME
 
 LIMIT_BYTES = 64 << 10
 
-_ASSIGNMENT = re.compile(rf"(export\s+)?({VARIABLE_NAME.pattern})\s*=\s*(.*)", re.IGNORECASE)
-_UNSET = re.compile(rf"unset\s+({VARIABLE_NAME.pattern})", re.IGNORECASE)
-_QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""")
-_TYPOGRAPHIC_QUOTES = tuple("\u2018\u2019\u201c\u201d")
+_UNSET = re.compile(r"unset\s+(\w+)", re.IGNORECASE)
+_SHELL = re.compile(r"""(?:export\s+|(?=\w+\s*=\s*['"]))(\w+)\s*=(.*)""", re.IGNORECASE)
+_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*")|'[^']*'|\\.""")
+_TYPOGRAPHIC_QUOTES = re.compile("[^=]*=\\s*[\u2018\u2019\u201c\u201d]")
 
 
 def read_env_file(path: Path) -> dict[str, str]:
@@ -39,39 +46,49 @@ def _read_line(line: str, variables: dict[str, str]) -> None:
     if unset := _UNSET.fullmatch(line):
         variables.pop(_name(unset[1]), None)
         return
-    assignment = _ASSIGNMENT.fullmatch(line)
-    if not assignment:
-        raise ValueError("expected NAME=value or export NAME=value.")
-    exported, name, text = assignment[1], _name(assignment[2]), assignment[3]
-    if name in variables:
-        raise ValueError(f"{name} is set a second time. Keep one of the lines.")
-    variables[name] = _value(text, is_shell=bool(exported) or text.startswith(("'", '"')))
-
-
-def _name(name: str) -> str:
-    """A misspelt allocator variable would be passed on and silently do nothing."""
-    close = difflib.get_close_matches(name.upper(), ALLOCATOR_VARIABLES, n=1, cutoff=0.9)
-    if close and close[0] != name.upper():
-        raise ValueError(f"nothing reads {name}. Did you mean `{close[0]}`?")
-    return close[0] if close else name
-
-
-def _value(text: str, is_shell: bool) -> str:
-    if text.startswith(_TYPOGRAPHIC_QUOTES):
+    if _TYPOGRAPHIC_QUOTES.match(line):
         raise ValueError("the value has typographic quotes. Use straight ones, or none.")
-    # With quoted parts blanked, a `#` after a space starts a comment.
-    masked = _QUOTED.sub(lambda part: "_" * len(part[0]), text) if is_shell else text
+    shell = _SHELL.fullmatch(line)
+    name, value = (shell[1], _shell_word(shell[2])) if shell else _bare_line(line)
+    if (name := _name(name)) in variables:
+        raise ValueError(f"{name} is set a second time. Keep one of the lines.")
+    variables[name] = value
+
+
+def _bare_line(line: str) -> tuple[str, str]:
+    name, value, *_ = next(parse_stream(io.StringIO(line)))
+    if name is None or value is None:
+        raise ValueError("expected NAME=value or export NAME=value.")
+    _refuse_expansion(value)
+    return name, value
+
+
+def _shell_word(text: str) -> str:
+    # shlex would also start a comment at a `#` inside a word, which no shell does.
+    masked = _QUOTED.sub(lambda part: "_" * len(part[0]), text)
     if comment := re.search(r"\s#", masked):
-        text = text[: comment.start()].rstrip()
-    expanded = _QUOTED.sub(lambda part: part[0] if part[0][0] == '"' else "", text)
-    if re.search(r"[$`]", expanded if is_shell else text):
-        raise ValueError("`$` and backquotes are not expanded here. Write the value out.")
-    if not is_shell:
-        return text
+        text = text[: comment.start()]
+    _refuse_expansion(_QUOTED.sub(r"\1", text))
     try:
-        words = shlex.split(text.removesuffix(";"))
+        words = shlex.split(text.strip().removesuffix(";"))
     except ValueError:
         raise ValueError("a quote is not closed.") from None
     if len(words) > 1:
         raise ValueError("the value has a space outside its quotes. Quote all of it.")
     return "".join(words)
+
+
+def _refuse_expansion(text: str) -> None:
+    if "$" in text or "`" in text:
+        raise ValueError("`$` and backquotes are not expanded here. Write the value out.")
+
+
+def _name(name: str) -> str:
+    """A misspelt allocator variable would be passed on and silently do nothing."""
+    if not VARIABLE_NAME.fullmatch(name):
+        raise ValueError("expected NAME=value or export NAME=value.")
+    if name.upper() in ALLOCATOR_VARIABLES:
+        return name.upper()
+    if hint := nearest(name, ALLOCATOR_VARIABLES, likeness=0.9):
+        raise ValueError(f"nothing reads {name}.{hint}")
+    return name
