@@ -2,49 +2,47 @@
 
 from __future__ import annotations
 
-import re
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from autotune.cli.options import TrackingUriOption
+from autotune.cli import exported
+from autotune.cli.options import TrackingUriOption, say
 from autotune.errors import BadInput
 from autotune.files import write_atomic
 
+_FORMATS = "env, shell, configmap, deepspeed, or bundle: a folder that needs nothing installed."
+
 
 def export(
-    source: Annotated[str, typer.Argument(metavar="RUN_FOLDER|MLFLOW_RUN_ID")],
-    form: Annotated[
-        str, typer.Option("--format", metavar="FORMAT", help="env, shell, configmap or deepspeed.")
-    ] = "env",
+    source: Annotated[str | None, typer.Argument(metavar="[RUN_FOLDER|MLFLOW_RUN_ID]")] = None,
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help=_FORMATS)] = "env",
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write here, not to stdout.")
+        Path | None, typer.Option(metavar="PATH", help="Write here, not to stdout.")
     ] = None,
+    job: exported.JobOption = None,
+    gpu: exported.GpuOption = None,
+    experiment: exported.ExperimentOption = None,
     tracking_uri: TrackingUriOption = None,
 ) -> None:
     """Write the winning setting in the form that your launcher reads."""
-    from autotune.outputs.export import render
+    from autotune.outputs.export import BUNDLE, bundle, check_name, deepspeed, render
 
-    text = render(_variables(source, tracking_uri), form.lower())
+    check_name(form := form.lower())
+    if form == BUNDLE and not out:
+        raise BadInput("A bundle is a folder. Name it with --out.")
+    apply = exported.find(source, job, gpu, experiment, tracking_uri)
+    if form == BUNDLE and out:
+        if problem := bundle.write(out, apply.variables, apply.parameters):
+            say(f"Warning: the bundle compiles its adapter at first use, with g++. Here: {problem}")
+        say(f"Source {out / 'activate.sh'} before the job starts.")
+        return
+    if form == "deepspeed":
+        deepspeed.check_usable(apply.variables)
+        say(f"Warning: {deepspeed.LIMITS}")
+    text = render(apply.variables, form, apply.parameters)
     if out:
         write_atomic(out, text)
     else:
         print(text, end="")
-
-
-def _variables(source: str, tracking_uri: str | None) -> dict[str, str]:
-    from autotune.outputs import mlflow as tracking
-    from autotune.search.folder import DEFAULT_ROOT, RESULT, RunFolder
-
-    if re.fullmatch(r"[0-9a-f]{32}", source) and not Path(source).exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            uri = tracking.choose_uri(tracking_uri, DEFAULT_ROOT)
-            fetched = tracking.download(uri, source, RESULT, Path(scratch))
-            result = RunFolder(fetched.parent).result()
-    else:
-        result = RunFolder(Path(source)).result()
-    if result.apply is None:
-        raise BadInput(f"The search {source} found nothing that fits, and has no export.")
-    return result.apply.variables

@@ -10,12 +10,12 @@ from autotune import traces
 from autotune.errors import BadInput, JobBroken
 from autotune.files import write_atomic
 from autotune.jobfile import Job
+from autotune.model.journal import Began
 from autotune.model.result import SearchResult, Tracking
-from autotune.outputs import export, report
+from autotune.outputs import export, followers
 from autotune.outputs import mlflow as tracking
 from autotune.search import fingerprint, measuring, predicting, studies
-from autotune.search.folder import DEFAULT_ROOT, EXPORTS, REPORT, RESULT, STUDY, RunFolder
-from autotune.search.mirrored import as_runs
+from autotune.search.folder import DEFAULT_ROOT, EXPORTS, RESULT, STUDY, RunFolder
 from autotune.search.runs import Runs, SetupChanged
 from autotune.search.stages import Search
 from autotune.search.summary import summarise
@@ -121,14 +121,10 @@ def _publish(search: Search, result: SearchResult, uri: str) -> None:
     folder.write(RESULT, result.model_dump())
     studies.save(search.studies, folder.path / STUDY)
     search.say("Writing the report and the MLflow runs.")
-    write_atomic(folder.path / REPORT, report.render(result.model_dump(), search.traces))
-    try:
-        mirror = tracking.Mirror(uri)
-        result.mlflow.experiment_id = mirror.experiment_id
-        result.mlflow.run_id = mirror.parent(folder.search_id, result.name)
-        folder.write(RESULT, result.model_dump())
-        files = [folder.path / name for name in (*EXPORTS.values(), RESULT, REPORT)]
-        mirror.sync(result.mlflow.run_id, as_runs(result), [p for p in files if p.exists()])
-    except tracking.Unreachable as error:
-        result.warnings.append(f"{error} Nothing is lost: run the same command again to sync.")
+    for follower in followers.for_search(search.job, folder.path, uri):
+        try:
+            follower.on(Began(search_id=folder.search_id, fingerprint={}))
+            follower.finish(result, search.traces)
+        finally:
+            follower.close(None)
         folder.write(RESULT, result.model_dump())

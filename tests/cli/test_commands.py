@@ -50,7 +50,7 @@ def test_ui_serves_on_loopback_and_ends_on_a_signal(searched):
     with searched.start("ui", searched.out, "--port", port) as process:
         try:
             assert f"http://127.0.0.1:{port}/#/experiments/1/runs" in process.stdout.readline()
-            wait_until(lambda: answers(f"http://127.0.0.1:{port}"))
+            assert answers(f"http://127.0.0.1:{port}")
             root = psutil.Process(process.pid)
             family = [root, *root.children(recursive=True)]
             sockets = [found for member in family for found in member.net_connections()]

@@ -12,6 +12,7 @@ from trial_jobs import PYTHON, TRAINING
 
 from autotune import api
 from autotune.errors import NothingFits
+from autotune.outputs.export import read_env_file
 from autotune.outputs.mlflow.server import session
 
 SMALL = "trace: trace.csv\nspace: {vmm: {page_size: [2MiB, 64MiB]}}\n"
@@ -24,7 +25,8 @@ def test_the_table_and_the_line_to_type_next(searched):
     shown = subprocess.check_output(
         ["bash", "-c", f"{line} && env"], cwd=searched.folder, text=True
     )
-    assert set((searched.out / "best.env").read_text().splitlines()) <= set(shown.splitlines())
+    exported = read_env_file(searched.out / "best.env")
+    assert {f"{name}={value}" for name, value in exported.items()} <= set(shown.splitlines())
     assert "<html" in (searched.out / "report.html").read_text()
 
 
@@ -48,7 +50,7 @@ def test_mlflow_holds_the_search_its_candidates_and_the_export(searched):
         children = client.search_runs(["1"], f"tags.mlflow.parentRunId = '{parent}'")
         assert "best.env" in [artifact.path for artifact in client.list_artifacts(parent)]
     kinds = [child.data.tags["kind"] for child in children]
-    assert (kinds.count("baseline"), kinds.count("screened")) == (2, 10)
+    assert (kinds.count("baseline"), kinds.count("screened")) == (2, 30)
     (winner,) = (child.data for child in children if child.data.tags.get("outcome") == "winner")
     assert winner.metrics["peak_reserved_bytes"] == result["best"]["peak_reserved_bytes"]
     assert winner.params["config"] == result["best"]["config"]

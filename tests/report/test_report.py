@@ -1,14 +1,16 @@
 import shutil
 
+import made_results
 import pytest
+from made_results import judged, screened
 from made_traces import GIB, MIB, Job
 from playwright.sync_api import sync_playwright
 
 from autotune import configs
 from autotune.diagnosis import diagnose
-from autotune.model.result import SearchResult
-from autotune.outputs import report
-from autotune.outputs.report.charts import pareto_front
+from autotune.model.result import Screened
+from autotune.outputs import settings
+from autotune.outputs.report import PLOTS, REPORT, ReportFollower
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
 BROWSER_FLAGS = [
@@ -19,31 +21,11 @@ BROWSER_FLAGS = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
-
-
-def candidate(config, reserved_gib, ratio, outcome="baseline", **more):
-    return {
-        "config": config,
-        "evidence": "measured",
-        "outcome": outcome,
-        "peak_reserved_bytes": int(reserved_gib * GIB),
-        "predicted_reserved_bytes": int(reserved_gib * GIB),
-        "predicted_slowdown": 0.001,
-        "efficiency": 2 / reserved_gib,
-        "runs": 3,
-        "time_ratio": {"estimate": ratio, "low": ratio - 0.01, "high": ratio + 0.01},
-        **more,
-    }
-
-
-def screened(config, reserved_gib, slowdown, oom=False):
-    return {
-        "config": config,
-        "peak_requested_bytes": 2 * GIB,
-        "peak_reserved_bytes": int(reserved_gib * GIB),
-        "predicted_slowdown": slowdown,
-        "oom": oom,
-    }
+# Text that reaches past the page, or is drawn too small to read.
+UNREADABLE = """[...document.querySelectorAll('td, pre, p, li, svg text')].filter(one => {
+    const box = one.getBoundingClientRect();
+    return box.width && (box.left < 0 || box.right > innerWidth || box.height < 9);
+}).map(one => one.textContent)"""
 
 
 @pytest.fixture
@@ -55,86 +37,103 @@ def trace(tmp_path):
     return job.load(tmp_path)
 
 
+def knob(name, own, other, other_gib):
+    values = [(own, int(2.01 * GIB)), (other, int(other_gib * GIB))]
+    alone = [{"value": v, "peak_reserved_bytes": b, "predicted_slowdown": 0} for v, b in values]
+    effect = {"backend": "vmm", "knob": name, "base_config": "backend:vmm", "alone": alone}
+    return effect | {"importance": 0.41, "best_bytes_by_value": {}}
+
+
 @pytest.fixture
 def measured(trace):
-    """The result of a search on a GPU, with markup in every text that a job can supply."""
-    best = candidate("backend:vmm", 2.01, 1.002, "accepted", allocator_share=0.001)
+    """With markup in every text that a job can supply."""
     trial = {"name": "02-confirm", "purpose": "confirm", "config": "backend:pool"}
-    knob = {"backend": "vmm", "knob": "page_size", "importance": 0.7}
-    return {
-        "evidence": "measured",
-        "name": MARKUP,
-        "command": MARKUP,
-        "verdict": {"kind": "bundled", "headline": "`backend:vmm` saves 7 GiB."},
-        "best": best,
-        "baselines": {
-            "default": candidate(configs.DEFAULT, 9, 1.0),
-            "expandable": candidate(configs.EXPANDABLE, 2.2, 1.004),
-        },
-        "finalists": [best, candidate("backend:cudaMallocAsync", 2.005, 1.2, "slow")],
-        "warnings": [f"`{MARKUP}` {MARKUP}"],
-        "apply": {"variables": {"AUTOTUNE_ALLOC_CONF": "backend:vmm"}, "commands": [MARKUP]},
-        "diagnosis": diagnose(trace).to_json(),
-        "trials": [trial | {"status": "crashed", "reason": f"Exit 1: {MARKUP}", "log": "a/log"}],
-        "knobs": [knob | {"best_bytes_by_value": {"2MiB": 2 * GIB, "64MiB": 3 * GIB}}],
-        "screened": [screened("backend:vmm", 2.01, 0.001), screened("backend:pool", 4, 0)],
-    }
+    twins = [judged(f"backend:pool,min_block:{n}KiB", 2 + n, 1.01, "larger") for n in (1, 2)]
+    return made_results.measured(
+        name=MARKUP,
+        command=MARKUP,
+        finalists=[*twins, judged("backend:cudaMallocAsync", 2.005, 1.2, "slow")],
+        warnings=[f"`{MARKUP}` {MARKUP}"],
+        apply={"variables": {"AUTOTUNE_ALLOC_CONF": "backend:vmm"}, "commands": [MARKUP] * 2},
+        diagnosis=diagnose(trace).to_json(),
+        trials=[trial | {"status": "crashed", "reason": f"Exit 1: {MARKUP}", "log": "a/log"}],
+        knobs=[knob("headroom", "0", "2%", 2.0101), knob("page_size", "16MiB", "256MiB", 2.51)],
+    )
 
 
-def render(result, traces):
-    return report.render(SearchResult.model_validate(result).model_dump(), traces)
+def written(folder, result, traces):
+    ReportFollower(folder).finish(result, traces)
+    return folder / REPORT
 
 
-def test_the_report_in_a_browser(tmp_path, measured, trace):
+def test_the_report_in_a_browser_at_both_widths(tmp_path, measured, trace):
     chromium = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
     if not chromium:
         pytest.skip("needs Chromium on PATH")
-    path = tmp_path / "report.html"
-    path.write_text(render(measured, [trace]), encoding="utf-8")
+    address = written(tmp_path, measured, [trace]).as_uri()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
         page, requested, complaints = browser.new_page(), [], []
         page.on("request", lambda request: requested.append(request.url))
         page.on("console", lambda message: complaints.append(message.text))
-        page.goto(path.as_uri())
+        page.goto(address)
 
-        assert (requested, complaints) == ([path.as_uri()], [])
-        assert page.locator("img, script").count() == 0
-        for section in ("verdict", "trials", "diagnosis", "apply"):
+        assert (requested, complaints) == ([address], [])
+        assert page.locator("img, script, a").count() == 0
+        for section in ("verdict", "next", "trials", "diagnosis", "apply"):
             assert MARKUP in page.inner_text(f"#{section}")
         assert page.inner_text("h1") == "backend:vmm saves 7 GiB."
-        assert page.locator("h1").bounding_box()["y"] < 150
-        assert "2.01 GiB" in page.inner_text("tr.won")
+        assert "joins scattered free pages" in page.inner_text("#verdict")
         assert "fits, but slow" in page.inner_text("#verdict")
-        assert [chart.bounding_box()["height"] > 200 for chart in page.locator("svg").all()] == [
-            True
-        ] * 3
+        assert "page_size moves the peak by 512.0 MiB" in page.locator(".knob").first.inner_text()
+        assert "41%" not in page.inner_text("#knobs")
         assert "Torch's default: 9.00" in page.text_content("#memory svg")
-
+        labels = page.locator("#measured-speed .wide text").all_text_contents()
+        assert {"Winner: vmm 16MiB", "pool", "pool (2)"} <= set(labels)
         page.click("#speed summary")
         assert "backend:pool" in page.inner_text("#speed details")
-        page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+        for width in (1280, 420):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert page.evaluate(UNREADABLE) == []
+            assert page.locator("#next pre").bounding_box()["y"] < 400
+            assert "2.01 GiB" in page.inner_text("tr.won .peak")
+            assert "250.5 ms" in page.inner_text("tr.won .speed")
+            assert (
+                page.locator("svg:visible").count() == len(list(tmp_path.glob(f"{PLOTS}/*"))) == 4
+            )
+            assert all(bar.bounding_box()["width"] > 3 for bar in page.locator(".bar").all())
 
 
-def test_a_search_in_which_nothing_fits_has_a_report(trace):
+def test_when_nothing_fits_the_limit_to_type_is_rounded_up(tmp_path, trace):
     failed = {"evidence": "predicted", "outcome": "oom"}
-    result = {
-        "evidence": "predicted",
-        "verdict": {"kind": "nothing_fits", "headline": "Nothing fits."},
-        "best": None,
-        "baselines": {
+    result = made_results.measured(
+        evidence="predicted",
+        verdict={"kind": "nothing_fits", "headline": "Nothing fits."},
+        best=None,
+        apply=None,
+        finalists=[],
+        baselines={
             "default": failed | {"config": configs.DEFAULT},
             "expandable": failed | {"config": configs.EXPANDABLE},
         },
-        "memory_limit_bytes": 100 * MIB,
-        "smallest_limit_bytes": 2 * GIB,
-        "screened": [screened("backend:vmm", 1, None, oom=True)],
-    }
+        memory_limit_bytes=100 * MIB,
+        smallest_limit_bytes=int(14.022 * GIB),
+        screened=[screened("backend:vmm", 1, None, oom=True)],
+    )
     for traces in ([trace], []):
-        page = render(result, traces)
-        assert "predicted to fit in 2.00 GiB" in page
+        page = written(tmp_path, result, traces).read_text()
+        assert "memory_limit: 14.03 GiB" in page
         assert ">measured<" not in page
+    assert not list(tmp_path.glob(f"{PLOTS}/*"))
+
+
+def test_a_replay_that_needs_more_than_the_card_is_not_among_those_that_fit(trace):
+    trace.card_bytes = 80 * GIB
+    replays = [screened("fits", 79, 0), screened("huge", 383, 0), screened("oom", 1, 0, oom=True)]
+    result = made_results.measured(screened=replays)
+    assert [one.config for one in settings.fitting(result, [trace])] == ["fits"]
 
 
 def test_the_pareto_front_holds_what_nothing_beats():
@@ -143,6 +142,6 @@ def test_the_pareto_front_holds_what_nothing_beats():
         screened("as fast, larger", 5, 0),
         screened("small", 2, 0.02),
         screened("as small, slower", 2, 0.03),
-        screened("does not fit", 1, None, oom=True),
     ]
-    assert [point["config"] for point in pareto_front(points)] == ["fast", "small"]
+    front = settings.pareto_front(Screened(**point) for point in points)
+    assert [point.config for point in front] == ["fast", "small"]

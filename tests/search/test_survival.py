@@ -14,7 +14,7 @@ from processes import MARK, marked, wait_until
 from ray_cluster import CLIENT_ENV, ray_cluster
 from trial_jobs import PYTHON, TRAINING
 
-from autotune.outputs import mlflow as tracking
+from autotune.outputs.mlflow.fetch import fetch_run
 from autotune.outputs.mlflow.server import session
 from autotune.search.folder import RunFolder
 
@@ -80,7 +80,7 @@ def test_no_finished_run_is_lost_and_no_process_is_left(tmp_path, trace):
         synced = RunFolder(out).result()
         assert (starts(tmp_path), synced.best) == (before, unsynced.best)
         assert {trial.name for trial in synced.trials} <= run_names(server.uri, synced)
-        fetched = tracking.download(server.uri, synced.mlflow.run_id, "best.env", tmp_path)
+        fetched = fetch_run(synced.mlflow.run_id, server.uri, tmp_path) / "best.env"
         assert fetched.read_text() == (out / "best.env").read_text()
         assert not marked(tmp_path)
 

@@ -9,14 +9,24 @@ import urllib.request
 
 from processes import wait_until
 
-from autotune.outputs.mlflow.server import QUIET
+from autotune.outputs.mlflow.server import QUIET, session
 from autotune.runtime.probe.ports import free_port
+from autotune.variables import variables_set
 
 
 def answers(uri):
     with contextlib.suppress(OSError):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return direct.open(f"{uri}/health", timeout=5).status == 200
+
+
+@contextlib.contextmanager
+def client_of(uri):
+    with session(uri):
+        from mlflow import MlflowClient
+
+    with variables_set(QUIET):
+        yield MlflowClient(uri)
 
 
 class MlflowServer:

@@ -1,137 +1,152 @@
-"""Writes a search into MLflow. Writing it twice, or after a failure halfway, adds no duplicate."""
+"""Brings MLflow in line with a search's entries. A repeat, even after a failure, doubles nothing.
+
+Use it inside `server.session`, and make a new Mirror after any error.
+"""
 
 from __future__ import annotations
 
-import tempfile
+import hashlib
+import itertools
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput
-from autotune.outputs.mlflow.server import (
-    EXPERIMENT,
-    artifacts_uri,
-    follow_move,
-    session,
-    sqlite_path,
-    sqlite_uri,
-)
+from autotune.outputs.mlflow import server
+from autotune.outputs.mlflow.entries import PARENT, Destination, Entry
+
+SETTING_KINDS = ("baseline", "finalist", "screened")
+WINNER_PREFIX = "best."
 
 _KEY = "autotune.key"
-_PARENT = "mlflow.parentRunId"
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One MLflow run. `key` names it among the children of its parent."""
-
-    key: str
-    name: str
-    params: dict[str, str]
-    metrics: dict[str, float]
-    tags: dict[str, str]
-    failed: bool = False
+_DIGEST = "autotune.digest"  # Of the entry that the run holds in full, artifacts included.
+_MAX_TAG_CHARACTERS = 5000
 
 
 class Mirror:
-    """Every method raises Unreachable if MLflow fails."""
+    def __init__(self, destination: Destination) -> None:
+        from mlflow import MlflowClient
 
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-        with session(uri):
-            from mlflow import MlflowClient
+        self._to = destination
+        if (database := server.sqlite_path(destination.uri)) and not database.exists():
+            server.create_database(database)
+        elif database:
+            server.follow_move(database)
+        self._client = MlflowClient(destination.uri)
+        self.experiment_id, self.note = self._experiment()
+        self._runs: dict[str, Any] = {}
+        self._digests: dict[str, str] = {}
+        self._uploaded: set[tuple[str, Path, str]] = set()
+        self._load(_KEY, destination.search_id)
+        if self.parent_id:
+            self._load(server.PARENT_TAG, self.parent_id)
 
-            if (database := sqlite_path(uri)) and not database.exists():
-                _create_database(database)
-            elif database:
-                follow_move(database)
-            self._client = MlflowClient(uri)
-            self.experiment_id = self._experiment()
+    @property
+    def parent_id(self) -> str | None:
+        return self._runs[PARENT].info.run_id if PARENT in self._runs else None
 
-    def parent(self, search_id: str, name: str) -> str:
-        with session(self._uri):
-            found = self._find(_KEY, search_id)
-            return found[0].info.run_id if found else self._create(name, {_KEY: search_id})
+    def write(self, entries: Mapping[str, Entry], is_whole: bool) -> None:
+        """The parent comes first in `entries`. Artifacts go last: their store may fail alone."""
+        if is_whole:
+            for key, run in list(self._runs.items()):
+                if key not in entries and run.data.tags.get("kind") in SETTING_KINDS:
+                    self._client.delete_run(self._runs.pop(key).info.run_id)
+        due = {key: one for key, one in entries.items() if self._digests.get(key) != _digest(one)}
+        for entry in due.values():
+            self._fill(entry)
+        for key, entry in due.items():
+            if entry.files:
+                self._upload(entry)
+            self._digests[key] = _digest(entry)
 
-    def sync(self, parent_id: str, entries: Sequence[Entry], files: Iterable[Path]) -> None:
-        """The first entry describes the parent, and the others are its children."""
-        with session(self._uri):
-            for path in files:
-                self._client.log_artifact(parent_id, str(path))
-            children = {run.data.tags.get(_KEY): run for run in self._find(_PARENT, parent_id)}
-            for entry in entries[1:]:
-                old = children.get(entry.key)
-                if old and _is_current(old, entry):
-                    continue
-                tags = {_KEY: entry.key, _PARENT: parent_id}
-                self._fill(old.info.run_id if old else self._create(entry.name, tags), entry)
-            self._fill(parent_id, entries[0])
+    def _experiment(self) -> tuple[str, str]:
+        """A deleted experiment keeps its name. Restoring it would undo someone's decision."""
+        wanted = self._to.experiment
+        for name in itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2))):
+            found = self._client.get_experiment_by_name(name)
+            if not found or found.lifecycle_stage == "active":
+                break
+        note = f"The MLflow experiment `{wanted}` was deleted, so this search is in `{name}`."
+        note = "" if name == wanted else note
+        if found:
+            return str(found.experiment_id), note
+        database = server.sqlite_path(self._to.uri)
+        location = database and server.artifacts_uri(database)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # Or it opens on GenAI pages.
+        return str(self._client.create_experiment(name, location, kind)), note
 
-    def _experiment(self) -> str:
-        if found := self._client.get_experiment_by_name(EXPERIMENT):
-            return str(found.experiment_id)
-        database = sqlite_path(self._uri)
-        location = database and artifacts_uri(database)
-        return str(self._client.create_experiment(EXPERIMENT, artifact_location=location))
-
-    def _find(self, tag: str, value: str) -> list[Any]:
+    def _load(self, tag: str, value: str) -> None:
+        """A request that timed out may still have made its run, which its repeat then doubled."""
         query = f"tags.`{tag}` = '{value}'"
-        return self._client.search_runs([self.experiment_id], query, max_results=5000)
+        for run in list(server.all_pages(self._client.search_runs, [self.experiment_id], query)):
+            key = PARENT if tag == _KEY else run.data.tags.get(_KEY)
+            if key is None:  # Someone else's child run.
+                continue
+            if key in self._runs:
+                lesser, run = sorted((run, self._runs[key]), key=lambda one: len(one.data.tags))
+                self._client.delete_run(lesser.info.run_id)
+            self._runs[key], self._digests[key] = run, run.data.tags.get(_DIGEST, "")
 
-    def _create(self, name: str, tags: dict[str, str]) -> str:
-        return self._client.create_run(
-            self.experiment_id, tags=tags, run_name=name[:250]
-        ).info.run_id
-
-    def _fill(self, run_id: str, entry: Entry) -> None:
+    def _fill(self, entry: Entry) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        now = int(time.time() * 1000)
+        run = self._run_for(entry)
+        run_id, params, tags = run.info.run_id, run.data.params, run.data.tags
+        changed = {k: v for k, v in entry.metrics.items() if run.data.metrics.get(k) != v}
+        metrics = [Metric(k, v, _milliseconds(time.time()), 0) for k, v in changed.items()]
+        # A repeated point is stored once if its time is the same too.
+        when = _milliseconds(entry.ended_at or entry.started_at)
+        for key, values in entry.series.items():
+            metrics += [Metric(key, value, when, step) for step, value in values.items()]
+        if entry.key == PARENT and entry.status == "FINISHED":
+            for key in [k for k in tags if k.startswith(WINNER_PREFIX) and k not in entry.tags]:
+                self._client.delete_tag(run_id, key)
+                del tags[key]
+        new_params = {key: value for key, value in entry.params.items() if key not in params}
+        new_tags = {key: value[:_MAX_TAG_CHARACTERS] for key, value in entry.tags.items() if value}
         self._client.log_batch(
             run_id,
-            metrics=[Metric(key, value, now, 0) for key, value in entry.metrics.items()],
-            params=[Param(key, value) for key, value in entry.params.items()],
-            tags=[RunTag(key, value[:5000]) for key, value in entry.tags.items() if value],
+            metrics=metrics,
+            params=[Param(*pair) for pair in new_params.items()],
+            tags=[RunTag(*pair) for pair in (new_tags | {_DIGEST: "incomplete"}).items()],
         )
-        self._client.set_terminated(run_id, "FAILED" if entry.failed else "FINISHED")
+        run.data.metrics.update(changed)
+        params.update(new_params)
+        tags.update(new_tags)
+        if entry.status == "RUNNING":
+            self._client.update_run(run_id, status=entry.status)
+        else:
+            self._client.set_terminated(run_id, entry.status, when)
+        if not entry.files:
+            self._client.set_tag(run_id, _DIGEST, _digest(entry))
+
+    def _upload(self, entry: Entry) -> None:
+        run_id = self._runs[entry.key].info.run_id
+        for path, digest in entry.files.items():
+            if (run_id, path, digest) not in self._uploaded and path.exists():
+                self._client.log_artifact(run_id, str(path))
+                self._uploaded.add((run_id, path, digest))
+        self._client.set_tag(run_id, _DIGEST, _digest(entry))
+
+    def _run_for(self, entry: Entry) -> Any:
+        """A run's start and params cannot be taken back, so such a change replaces it."""
+        run, start = self._runs.get(entry.key), _milliseconds(entry.started_at)
+        if run and entry.key != PARENT:
+            changed = any(run.data.params.get(k, v) != v for k, v in entry.params.items())
+            if changed or (run.info.start_time, run.info.run_name) != (start, entry.name):
+                self._client.delete_run(self._runs.pop(entry.key).info.run_id)
+        if entry.key not in self._runs:
+            tags = {_KEY: entry.key or self._to.search_id}
+            tags |= {server.PARENT_TAG: self.parent_id} if self.parent_id else {}
+            tags |= {key: entry.tags[key] for key in ("mlflow.user", "kind") if key in entry.tags}
+            create = self._client.create_run
+            self._runs[entry.key] = create(self.experiment_id, start, tags, entry.name)
+        return self._runs[entry.key]
 
 
-def _is_current(run: Any, entry: Entry) -> bool:
-    same_tags = all(run.data.tags.get(key, "") == value for key, value in entry.tags.items())
-    return run.info.status != "RUNNING" and run.data.metrics == entry.metrics and same_tags
+def _digest(entry: Entry) -> str:
+    return hashlib.sha256(ascii(entry).encode()).hexdigest()[:12]
 
 
-def _create_database(path: Path) -> None:
-    """Its tables take seconds to make, and MLflow cannot finish a set that was left half made."""
-    from mlflow import MlflowClient
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
-        made = Path(scratch, path.name)
-        MlflowClient(sqlite_uri(made)).search_experiments()
-        if not path.exists():
-            made.replace(path)
-
-
-def download(uri: str, run_id: str, name: str, folder: Path) -> Path:
-    """Fetches one artifact of the search that `run_id` is, or belongs to."""
-    database = sqlite_path(uri)
-    if database and not database.exists():
-        raise BadInput(f"There is no MLflow database at {database}. Name one with --tracking-uri.")
-    if database:
-        follow_move(database)
-    with session(uri):
-        from mlflow import MlflowClient, MlflowException
-
-        client = MlflowClient(uri)
-        try:
-            run_id = client.get_run(run_id).data.tags.get(_PARENT, run_id)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            raise BadInput(f"MLflow has no run {run_id}. Is --tracking-uri right?") from None
-        if name not in (artifact.path for artifact in client.list_artifacts(run_id)):
-            raise BadInput(f"The MLflow run {run_id} has no {name}, so it exported nothing.")
-        return Path(client.download_artifacts(run_id, name, str(folder)))
+def _milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -7,16 +7,19 @@ import os
 import re
 import sqlite3
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from autotune.errors import AutotuneError, JobBroken
 from autotune.variables import variables_set
 
 DATABASE = "mlflow.db"
-EXPERIMENT = "autotune"
+EXPERIMENT_VARIABLE = "MLFLOW_EXPERIMENT_NAME"
+PARENT_TAG = "mlflow.parentRunId"
 
 # MLflow reads some of these once, on import.
 QUIET = {
@@ -41,6 +44,12 @@ def choose_uri(given: str | None, folder: Path) -> str:
     return given or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(folder / DATABASE)
 
 
+def choose_experiment(given: str | None, uri: str) -> str:
+    """Databricks names an experiment by an absolute path in its workspace."""
+    name = given or os.environ.get(EXPERIMENT_VARIABLE) or "autotune"
+    return f"/Shared/{name}" if uri.startswith("databricks") and name[0] != "/" else name
+
+
 def sqlite_uri(path: Path) -> str:
     return _SQLITE + re.sub(r"[%?#]", lambda match: quote(match[0]), str(path.absolute()))
 
@@ -60,13 +69,35 @@ def follow_move(database: Path) -> None:
     here = artifacts_uri(database)
     with suppress(sqlite3.Error), closing(sqlite3.connect(database)) as store, store:
         moved = store.execute(
-            "SELECT artifact_location FROM experiments WHERE name = ? AND artifact_location LIKE ?",
-            (EXPERIMENT, f"file:%/{_ARTIFACTS}"),
-        ).fetchone()
-        if moved and moved[0] != here:
+            "SELECT DISTINCT artifact_location FROM experiments "
+            "WHERE artifact_location LIKE ? AND artifact_location != ?",
+            (f"file:%/{_ARTIFACTS}", here),
+        ).fetchall()
+        for (before,) in moved:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 change = f"UPDATE {table} SET {column} = replace({column}, ?, ?)"
-                store.execute(change, (moved[0], here))
+                store.execute(change, (before, here))
+
+
+def create_database(path: Path) -> None:
+    """Its tables take seconds to make, and MLflow cannot finish a set that was left half made."""
+    from mlflow import MlflowClient
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
+        made = Path(scratch, path.name)
+        MlflowClient(sqlite_uri(made)).search_experiments()
+        if not path.exists():
+            made.replace(path)
+
+
+def all_pages(search: Callable[..., Any], *args: Any, **options: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(*args, page_token=token, **options)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def without_password(uri: str) -> str:
@@ -88,7 +119,19 @@ def session(uri: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0]
         if password := _PASSWORD.search(uri):
             cause = cause.replace(password[2], "***").replace(unquote(password[2]), "***")
-        where = without_password(uri)
-        raise Unreachable(f"MLflow at {where} failed: {cause[:200].rstrip('.')}.") from None
+        message = f"MLflow at {without_password(uri)} failed: {cause[:300].rstrip('.')}."
+        if (database := sqlite_path(uri)) and _is_damaged(database):
+            message = f"{database} is damaged. Move it away, and a search makes a new one."
+        raise Unreachable(message) from None
     finally:
         logging.disable(disabled)
+
+
+def _is_damaged(database: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=ro", uri=True)) as store:
+            return bool(store.execute("PRAGMA quick_check").fetchone() != ("ok",))
+    except sqlite3.OperationalError:  # Missing, locked or forbidden.
+        return False
+    except sqlite3.DatabaseError:
+        return True

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import http.client
 import importlib.util
 import os
 import socket
 import sys
+import time
+from contextlib import closing, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +36,15 @@ def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
     except OSError as error:
         raise BadInput(f"Cannot use port {port}: {error.strerror}. Try another --port.") from None
     follow_move(database)
-    print(f"Open {link(f'http://{_HOST}:{port}', experiment_id)}", flush=True)
+    print(
+        "Starting MLflow's server. The link follows when it answers.", file=sys.stderr, flush=True
+    )
+    if os.fork() == 0:
+        try:
+            _announce(port, link(f"http://{_HOST}:{port}", experiment_id))
+        finally:
+            os._exit(0)
+    os.dup2(2, 1)  # The link stands alone on stdout.
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--backend-store-uri", sqlite_uri(database), "--workers", "1"]
     command += ["--no-serve-artifacts", "--default-artifact-root", str(database.absolute().parent)]
@@ -41,3 +53,16 @@ def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
         command,
         os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
     )
+
+
+def _announce(port: int, address: str) -> None:
+    """Prints the link once the server, which is this process's parent, answers."""
+    server = os.getppid()
+    while os.getppid() == server:
+        connection = http.client.HTTPConnection(_HOST, port, timeout=60)
+        with suppress(OSError, http.client.HTTPException), closing(connection):
+            connection.request("GET", "/health")
+            if connection.getresponse().status == HTTPStatus.OK:
+                print(f"Open {address}", flush=True)
+                return
+        time.sleep(0.2)

@@ -1,5 +1,5 @@
-"""report.html: one self-contained page, made from result.json and the traces."""
+"""report.html: one self-contained page, made from the result and the traces."""
 
-from autotune.outputs.report.page import render
+from autotune.outputs.report.page import PLOTS, REPORT, ReportFollower
 
-__all__ = ["render"]
+__all__ = ["PLOTS", "REPORT", "ReportFollower"]

@@ -1,30 +1,66 @@
-"""Fills in the template. Jinja escapes every value but the charts, which hold no job text."""
+"""Fills in the template. Jinja escapes every value but the charts, which matplotlib escapes."""
 
-from collections.abc import Iterator
-from typing import Any
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
-from markupsafe import Markup
 
 from autotune import __version__
-from autotune.outputs.report import charts
+from autotune.files import write_atomic
+from autotune.model.journal import Follower
+from autotune.model.result import KnobEffect, KnobValue, SearchResult
+from autotune.outputs import settings
+from autotune.outputs.report import charts, coordinates, drawing, words
 from autotune.traces import Trace
-from autotune.units import format_size
 
-_OUTCOMES = {
-    "larger": "too small a saving",
-    "slow": "fits, but slow",
-    "undecided": "cannot tell",
-    "wrong_loss": "wrong loss",
-    "oom": "out of memory",
-    "timeout": "timed out",
-    "overridden": "overridden by the job",
-}
-_MISSING = "\N{EN DASH}"
+REPORT = "report.html"
+PLOTS = "plots"  # The folder that has the charts as pictures.
 
 
-def render(result: dict[str, Any], traces: list[Trace]) -> str:
-    """`result` is the content of result.json. `traces` has the worst rank first."""
+@dataclass(frozen=True)
+class _Knob:
+    effect: KnobEffect
+    own: KnobValue  # The value that the best setting has.
+    values: list[KnobValue]
+    largest_change_bytes: int
+
+
+class ReportFollower(Follower):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def finish(self, result: SearchResult, traces: Sequence[Trace]) -> None:
+        fitting = settings.fitting(result, traces)
+        drawn = {
+            "memory-over-time": charts.timeline(result, traces[0]) if traces else None,
+            "measured-speed": charts.measured(result),
+            "pareto-front": charts.predicted(result, fitting),
+            "parallel-coordinates": coordinates.parallel(result, fitting),
+        }
+        for name, chart in drawn.items():
+            picture = self._folder / PLOTS / f"{name}.png"
+            if chart:
+                write_atomic(picture, chart.png)
+            else:
+                picture.unlink(missing_ok=True)
+        page = _template().render(
+            result=result,
+            rows=settings.rows(result),
+            charts=drawn,
+            fitting=fitting,
+            front=settings.pareto_front(fitting),
+            knobs=_knobs(result),
+            folder=str(self._folder),
+            version=__version__,
+        )
+        write_atomic(self._folder / REPORT, page.encode(errors="replace"))
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autotune.outputs.report"),
         autoescape=True,
@@ -32,68 +68,25 @@ def render(result: dict[str, Any], traces: list[Trace]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        size=lambda size_bytes: _MISSING if size_bytes is None else format_size(size_bytes),
-        percent=_percent,
-        seconds=_seconds,
-        prose=_prose,
-        config=_config,
-        outcome=lambda name: _OUTCOMES.get(name, name),
-    )
-    compared = _compared(result)
-    listed = _listed(result, compared)
-    front = charts.pareto_front(result["screened"])
-    return environment.get_template("report.html").render(
-        result=result,
-        rows=list(_rows(result, listed)),
-        timeline=traces and charts.timeline(traces[0], compared, result["memory_limit_bytes"]),
-        screened_chart=charts.screened(result, compared),
-        measured_chart=charts.measured(result, listed),
-        front=front,
-        version=__version__,
-    )
+    environment.filters.update(words.FILTERS, quote=shlex.quote, label=drawing.label)
+    environment.filters.update(spell=settings.spell, short_name=settings.short_name)
+    return environment.get_template("report.html")
 
 
-def _compared(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The baselines and the winner, by role. A winning baseline keeps its own."""
-    compared = {role: one for role, one in result["baselines"].items() if one}
-    best = result["best"]
-    if best and all(one["config"] != best["config"] for one in compared.values()):
-        compared["winner"] = best
-    return compared
-
-
-def _listed(result: dict[str, Any], compared: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Every candidate with its role: those compared, then the other finalists."""
-    shown = {one["config"] for one in compared.values()}
-    others = [("finalist", one) for one in result["finalists"] if one["config"] not in shown]
-    return [*compared.items(), *others]
-
-
-def _rows(result: dict[str, Any], listed: list[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
-    for role, one in listed:
-        won = bool(result["best"]) and one["config"] == result["best"]["config"]
-        yield one | {"label": charts.LABELS[role], "won": won}
-
-
-def _percent(share: float | None, spec: str = ".1") -> str:
-    return _MISSING if share is None else format(share, f"{spec}%")
-
-
-def _seconds(seconds: float | None) -> str:
-    if seconds is None:
-        return _MISSING
-    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
-
-
-def _config(text: str) -> Markup:
-    """As code that may wrap after each comma."""
-    return Markup("<code>{}</code>").format(Markup(",<wbr>").join(text.split(",")))
-
-
-def _prose(text: str) -> Markup:
-    """Sets what stands between backticks as code."""
-    parts = text.split("`")
-    if len(parts) % 2 == 0:
-        return Markup.escape(text)
-    return Markup().join(_config(part) if i % 2 else part for i, part in enumerate(parts))
+def _knobs(result: SearchResult) -> dict[str, list[_Knob]]:
+    """By the setting that they start from. The smallest setting and the strongest knob lead."""
+    knobs = []
+    for effect in result.knobs:
+        value = settings.knobs_of(effect.base_config or "backend:native").get(
+            effect.knob, "default"
+        )
+        own = next((one for one in effect.alone if one.value == value), None)
+        if own and own.peak_reserved_bytes and len(effect.alone) > 1:
+            peaks = [one.peak_reserved_bytes for one in effect.alone if one.peak_reserved_bytes]
+            change_bytes = max(abs(peak - own.peak_reserved_bytes) for peak in peaks)
+            values = sorted(effect.alone, key=lambda one: coordinates.magnitude(one.value))
+            knobs.append(_Knob(effect, own, values, change_bytes))
+    by_setting: dict[str, list[_Knob]] = {}
+    for knob in sorted(knobs, key=lambda k: (k.own.peak_reserved_bytes, -k.largest_change_bytes)):
+        by_setting.setdefault(knob.effect.base_config or "", []).append(knob)
+    return by_setting

@@ -1,0 +1,79 @@
+"""Finds the export that `export` and `run` are asked for, and says where it may not fit."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from autotune.cli.options import say
+from autotune.errors import BadInput
+
+if TYPE_CHECKING:
+    from autotune.model.result import Apply, SearchResult
+
+JobOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Fetch this job's newest result from MLflow.")
+]
+GpuOption = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="The GPU that it is for. Default: this one.")
+]
+ExperimentOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="With --job: look in this experiment alone.")
+]
+
+
+def find(
+    source: str | None,
+    job: str | None,
+    gpu: str | None,
+    experiment: str | None,
+    tracking_uri: str | None,
+) -> Apply:
+    """`source` is a run folder or an MLflow run id."""
+    from autotune.outputs.mlflow import choose_uri, fetch
+    from autotune.search.folder import DEFAULT_ROOT, RunFolder
+    from autotune.trials.machine import local_gpus
+
+    if bool(source) == bool(job):
+        raise BadInput("Name one of these: a run folder, an MLflow run id, or --job NAME.")
+    gpu = gpu or next(iter(local_gpus()), None)
+    uri = choose_uri(tracking_uri, DEFAULT_ROOT)
+    if job:
+        found = fetch.newest(job, gpu, uri, experiment)
+        say(f"Using {found}.")
+        source = found.run_id
+    assert source
+    if job or fetch.is_run_id(source):
+        with tempfile.TemporaryDirectory() as scratch:
+            result = RunFolder(fetch.fetch_run(source, uri, Path(scratch))).result()
+    else:
+        result = RunFolder(Path(source)).result()
+    if result.apply is None:
+        raise BadInput(f"The search {source} found nothing that fits, and has no export.")
+    for doubt in _doubts(result, gpu):
+        say(f"Warning: {doubt}")
+    return result.apply
+
+
+def _doubts(result: SearchResult, gpu: str | None) -> Iterator[str]:
+    from autotune.outputs.mlflow.fetch import is_model
+
+    if not result.device_name:
+        yield "This result does not say which GPU it is for."
+    elif not gpu:
+        yield f"This result is for {result.device_name}, and no GPU is here to compare."
+    elif not is_model(gpu, result.device_name):
+        yield f"This result is for {result.device_name}, not for {gpu}. Search again on this GPU."
+    here = metadata.version("torch").partition("+")[0]
+    if not result.torch_version:
+        yield "This result does not say which torch it is for."
+    elif result.torch_version.partition("+")[0] != here:
+        yield (
+            f"This result is for torch {result.torch_version}, and torch {here} is installed "
+            "here. `autotune verify` checks whether it still holds."
+        )

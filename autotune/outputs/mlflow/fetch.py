@@ -1,0 +1,125 @@
+"""Finds a search in MLflow, by a run's id or by its job's name, and brings its files here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from autotune.errors import BadInput
+from autotune.outputs.mlflow import server
+from autotune.units import nearest
+
+_FILES = ("result.json", "best.env")
+
+
+@dataclass(frozen=True)
+class Found:
+    run_id: str
+    job: str
+    gpu: str  # Empty where the result is predicted from a trace that names no GPU.
+    evidence: str
+    user: str
+    ended_at: float
+
+    def __str__(self) -> str:
+        when = datetime.fromtimestamp(self.ended_at, UTC)
+        who = f" by {self.user}" if self.user else ""
+        return f"the {self.evidence} result of {when:%Y-%m-%d %H:%M} UTC{who} (run {self.run_id})"
+
+
+def is_run_id(source: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{32}", source)) and not Path(source).exists()
+
+
+def fetch_run(run_id: str, uri: str, into: Path) -> Path:
+    """Fills `into` with the result and the export of the search that the run is or belongs to."""
+    with _client(uri) as client:
+        from mlflow import MlflowException
+
+        try:
+            run_id = client.get_run(run_id).data.tags.get(server.PARENT_TAG, run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            raise BadInput(f"MLflow has no run {run_id}. Is --tracking-uri right?") from None
+        present = [file.path for file in client.list_artifacts(run_id) if file.path in _FILES]
+        if _FILES[0] not in present:
+            raise BadInput(f"The MLflow run {run_id} has no result: its search has not ended.")
+        for name in present:
+            client.download_artifacts(run_id, name, str(into))
+    return into
+
+
+def newest(job: str, gpu: str | None, uri: str, experiment: str | None = None) -> Found:
+    """Of the searches with an export: one for this GPU, then a measured one, then the newest."""
+    with _client(uri) as client:
+        exported = list(_exported(client, experiment and server.choose_experiment(experiment, uri)))
+        ours = [one for one in exported if one.job == job]
+        if not ours:
+            hint = nearest(job, {one.job for one in exported})
+            where = server.without_password(uri)
+            raise BadInput(f"MLflow at {where} has no result for a job named `{job}`.{hint}")
+        suitable = _for_gpu(ours, gpu)
+        suitable.sort(key=lambda one: (bool(one.gpu), one.evidence == "measured", one.ended_at))
+        for one in reversed(suitable):  # The newest may still be sending its files.
+            if _FILES[0] in (file.path for file in client.list_artifacts(one.run_id)):
+                return one
+    raise BadInput(f"No search of `{job}` has its files in MLflow. Run the search again.")
+
+
+def _exported(client: Any, experiment: str | None) -> Iterator[Found]:
+    experiments = server.all_pages(client.search_experiments)
+    ids = [one.experiment_id for one in experiments if not experiment or one.name == experiment]
+    for start in range(0, len(ids), 100):  # Databricks takes no more in one request.
+        for run in server.all_pages(
+            client.search_runs, ids[start : start + 100], "tags.kind = 'search'"
+        ):
+            tags, params = run.data.tags, run.data.params
+            if tags.get("best", "none") != "none" and "job" in params:
+                yield Found(
+                    run_id=run.info.run_id,
+                    job=params["job"],
+                    gpu=params.get("device", ""),
+                    evidence=tags.get("evidence", ""),
+                    user=tags.get("mlflow.user", ""),
+                    ended_at=(run.info.end_time or run.info.start_time) / 1000,
+                )
+
+
+def _for_gpu(found: list[Found], gpu: str | None) -> list[Found]:
+    """`gpu` is a model's whole name, or whole words of it, such as `H100`."""
+    models = sorted({one.gpu for one in found} - {""})
+    fitting = [model for model in models if gpu is None or model.casefold() == gpu.casefold()]
+    if gpu and not fitting:
+        fitting = [model for model in models if is_model(gpu, model)]
+    suitable = [one for one in found if one.gpu in (*fitting, "")]
+    if len(fitting) > 1 or not suitable:
+        start = "There are results" if fitting else f"There is no result for {gpu}, only"
+        raise BadInput(
+            f"{start} for {', '.join(fitting or models)}. Choose one with --gpu MODEL, or search "
+            f"`{found[0].job}` on this GPU."
+        )
+    return suitable
+
+
+def is_model(words: str, model: str) -> bool:
+    return bool(re.search(rf"(?<![^\W_]){re.escape(words)}(?![^\W_])", model, re.IGNORECASE))
+
+
+@contextmanager
+def _client(uri: str) -> Iterator[Any]:
+    if database := server.sqlite_path(uri):
+        if not database.exists():
+            raise BadInput(
+                f"There is no MLflow database at {database}. Name one with --tracking-uri."
+            )
+        server.follow_move(database)
+    with server.session(uri):
+        from mlflow import MlflowClient
+
+        yield MlflowClient(uri)

@@ -1,0 +1,79 @@
+"""How the report and MLflow name, order and compare the settings of a result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from autotune import configs
+from autotune.configs import Config
+from autotune.model.result import Judged, Screened, SearchResult
+from autotune.traces import Trace
+
+
+@dataclass(frozen=True)
+class Row:
+    role: str  # `default`, `expandable` or `current` for a baseline, and else `finalist`.
+    name: str  # Short, and unlike that of any other row.
+    judged: Judged
+    won: bool
+
+
+def rows(result: SearchResult) -> list[Row]:
+    """The winner, the baselines, then the other finalists."""
+    listed = [(role, one) for role, one in result.baselines if one]
+    listed += [("finalist", one) for one in (result.best, *result.finalists) if one]
+    unique: dict[str, tuple[str, Judged]] = {}
+    for role, one in listed:
+        unique.setdefault(identity(one.config, one.parameters), (role, one))
+    winner = result.best and identity(result.best.config, result.best.parameters)
+    made, seen = [], Counter[str]()
+    for key in sorted(unique, key=lambda key: key != winner):
+        role, one = unique[key]
+        name = short_name(one.config) if role == "finalist" else role
+        seen[name] += 1
+        made.append(Row(role, f"{name} ({seen[name]})".removesuffix(" (1)"), one, key == winner))
+    return made
+
+
+def identity(config: str, parameters: Mapping[str, object]) -> str:
+    return " ".join((config, *(f"{name}={value}" for name, value in parameters.items())))
+
+
+def spell(parameters: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={'(none)' if v == '' else v}" for name, v in parameters.items())
+
+
+def short_name(config: str) -> str:
+    parsed = Config(config)
+    if parsed.backend == "vmm":
+        return f"vmm {knobs_of(config)['page_size']}"
+    if parsed.backend != "native":
+        return parsed.backend
+    if "expandable_segments" in parsed.options:
+        return "expandable" if config == configs.EXPANDABLE else "tuned expandable"
+    return "tuned default" if parsed.options else "default"
+
+
+def knobs_of(config: str) -> dict[str, str]:
+    """With the defaults of a bundled backend filled in."""
+    parsed = Config(config)
+    ours = (knob for knob in configs.knobs() if parsed.backend in knob["backends"])
+    return {knob["name"]: str(knob["default"]) for knob in ours} | parsed.options
+
+
+def fitting(result: SearchResult, traces: Sequence[Trace]) -> list[Screened]:
+    """The replays that stay within the memory limit, and within the card that the trace names."""
+    limits = [result.memory_limit_bytes, *(trace.card_bytes for trace in traces[:1])]
+    room = min(filter(None, limits), default=float("inf"))
+    return [one for one in result.screened if not one.oom and one.peak_reserved_bytes <= room]
+
+
+def pareto_front(replays: Iterable[Screened]) -> list[Screened]:
+    """Those that no other beats in both memory and speed, the fastest first."""
+    front: list[Screened] = []
+    for one in sorted(replays, key=lambda r: (r.predicted_slowdown or 0, r.peak_reserved_bytes)):
+        if not front or one.peak_reserved_bytes < front[-1].peak_reserved_bytes:
+            front.append(one)
+    return front

@@ -1,0 +1,4 @@
+export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True
+export PYTORCH_ALLOC_CONF=expandable_segments:True
+export AUTOTUNE_ALLOC_CONF=backend:vmm
+export AUTOTUNE_ENV_FORMAT=1

@@ -1,0 +1,143 @@
+"""A local MLflow database: one that the first release wrote, moved here, and then used further."""
+
+import lzma
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+from importlib import metadata
+from pathlib import Path
+
+import made_results
+import pytest
+from made_results import GPU, screened
+from mlflow_server import client_of
+
+from autotune import jobfile
+from autotune.cli import exported
+from autotune.errors import BadInput
+from autotune.model.journal import Began, Replayed
+from autotune.outputs.mlflow import Unreachable, choose_uri, fetch, server
+from autotune.outputs.mlflow.follower import MlflowFollower
+from autotune.runtime.probe.ports import free_port
+
+STORED = Path(__file__).parents[1] / "data" / "formats" / "mlflow-1"
+OLD_RUN = "934871d2d1cd4744be48e4f4075b35cf"
+PAGES = [f"backend:vmm,page_size:{size}MiB" for size in (2, 4, 8, 32, 128)]
+
+
+@pytest.fixture(autouse=True)
+def no_team_server(monkeypatch):
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def uri(tmp_path):
+    if tuple(map(int, metadata.version("mlflow-skinny").split(".")[:2])) < (3, 18):
+        pytest.skip("the first release wrote its databases with MLflow 3.18")
+    folder = shutil.copytree(STORED, tmp_path / "données 100% #1?")
+    with closing(sqlite3.connect(folder / "mlflow.db")) as database:
+        database.executescript(lzma.decompress((STORED / "mlflow.sql.xz").read_bytes()).decode())
+    return choose_uri(None, folder)
+
+
+def publish(folder, uri, result, search_id="new", job_text=""):
+    (folder / "job.yaml").write_text(f"name: {result.name}\ncommand: python train.py\n{job_text}")
+    follower = MlflowFollower(jobfile.load(folder / "job.yaml"), folder, uri)
+    follower.on(Began(search_id=search_id, fingerprint={}, at=1e9))
+    follower.on(Replayed(conditions="", entries=()))
+    follower.finish(result, [])
+    follower.close(None)
+    return result
+
+
+def children(client, result):
+    query = f"tags.mlflow.parentRunId = '{result.mlflow.run_id}'"
+    return client.search_runs([result.mlflow.experiment_id], query)
+
+
+def test_a_database_of_the_first_release_exports_and_takes_new_searches(tmp_path, uri, capsys):
+    old = exported.find(None, "old", "Stand-in", None, uri)
+    assert old.variables["AUTOTUNE_ALLOC_CONF"] == "backend:vmm"
+    assert exported.find("ec0374e49d844a48ad8c6c0b84cc863b", None, GPU, None, uri) == old
+    assert f"is for Stand-in, not for {GPU}" in capsys.readouterr().err
+    with pytest.raises(BadInput, match="has no run"):
+        fetch.fetch_run("0" * 32, uri, tmp_path)
+
+    environment = dict(os.environ)
+    newer = made_results.measured(name="old", device_name="Stand-in", evidence="predicted")
+    assert publish(tmp_path, uri, newer).mlflow.experiment_id == "1"
+    assert dict(os.environ) == environment
+    assert fetch.newest("old", None, uri).run_id == OLD_RUN  # Measured beats predicted.
+    other = publish(tmp_path, uri, made_results.measured(PAGES[1], name="old"), "other")
+    assert exported.find(None, "old", "h100", None, uri) == other.apply
+    assert "is for torch 2.6.0" in capsys.readouterr().err
+    for job, gpu, cause in [
+        ("old", "H10", f"no result for H10, only for {GPU}, Stand-in"),
+        ("old", None, "Choose one with --gpu"),
+        ("olds", GPU, "Did you mean `old`"),
+    ]:
+        with pytest.raises(BadInput, match=cause):
+            fetch.newest(job, gpu, uri)
+
+
+def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_path, uri):
+    git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@localhost"]
+    for words in (["init"], ["commit", "--allow-empty", "-m", "Start"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    alike = [f"backend:vmm,headroom:0.00{n},min_block:{2**k}B" for n in "123" for k in range(9, 21)]
+    replays = [screened(config, 2.02, 0.001) for config in alike]
+    replays += [screened(config, 3, 0.01) for config in PAGES]
+    text = "experiment: /Users/team/memory\ntags: {team: speech}\n"
+    with client_of(uri) as client:
+        client.delete_experiment(client.create_experiment("/Users/team/memory"))
+        first = publish(tmp_path, uri, made_results.measured(PAGES[0]), job_text=text)
+        result = made_results.measured(screened=replays, warnings=["Unseeded <b>"])
+        publish(tmp_path, uri, result, job_text=text)
+        runs, parent = children(client, result), client.get_run(first.mlflow.run_id).data
+
+    assert result.mlflow == first.mlflow
+    assert "was deleted, so this search is in `/Users/team/memory-2`" in result.warnings[-1]
+    names = [run.info.run_name for run in runs]
+    assert names[:3] == ["winner vmm 16MiB", "baseline default", "baseline expandable"]
+    assert [run.data.tags.get("outcome") for run in runs].count("winner") == 1
+    assert (len(names), len(set(names))) == (34, 34)
+    assert [run.data.params["expandable"] for run in runs[1:3]] == ["False", "True"]
+    assert all(run.data.params.keys() >= {"page_size_mib", "headroom"} for run in runs)
+    sizes = sorted({run.data.params["page_size_mib"] for run in runs} - {"n/a"})
+    assert list(map(int, sizes)) == [2, 4, 8, 16, 32, 128]
+    replay = runs[-1].data
+    assert (replay.tags["evidence"], replay.tags["team"]) == ("predicted", "speech")
+    assert "steps_per_second" not in replay.metrics
+    assert replay.metrics["predicted_steps_per_second"] == pytest.approx(1.001 / 1.01 / 0.2505)
+
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    assert parent.tags["mlflow.source.git.commit"] == commit
+    assert (parent.tags["best.page_size"], parent.metrics["step_seconds"]) == ("16MiB", 0.2505)
+    top, warning, *_ = parent.tags["mlflow.note.content"].split("\n\n")
+    assert "250.5 ms" in top
+    assert warning == "**Warning:** Unseeded &#60;b&#62;"
+
+
+def test_a_damaged_database_is_named_and_left_as_it_is(tmp_path):
+    (tmp_path / "mlflow.db").write_text("junk" * 500)
+    result = publish(tmp_path, choose_uri(None, tmp_path), made_results.measured())
+    assert "mlflow.db is damaged. Move it away" in result.warnings[-1]
+    assert (tmp_path / "mlflow.db").read_text() == "junk" * 500
+
+
+def test_a_server_that_is_down_is_reported_without_its_password():
+    with pytest.raises(Unreachable, match=r"http://ann@127\.0\.0\.1") as error:
+        fetch.newest("job", None, f"http://ann:hunter2@127.0.0.1:{free_port()}")
+    assert "hunter2" not in str(error.value)
+
+
+def test_what_the_user_names_wins_over_the_variables(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:1")
+    assert choose_uri(None, tmp_path) == "http://127.0.0.1:1"
+    assert choose_uri("http://127.0.0.1:2", tmp_path) == "http://127.0.0.1:2"
+    assert server.choose_experiment(None, "databricks://team") == "/Shared/autotune"
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "theirs")
+    assert [server.choose_experiment(name, "") for name in (None, "mine")] == ["theirs", "mine"]
