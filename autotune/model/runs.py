@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from autotune.model.failure import Failure
 
@@ -92,6 +92,7 @@ class RankResult(BaseModel):
     config_per_step: list[str] = []  # In turns only. Empty text where two settings shared a step.
     # Why this job cannot be timed in turns. Every kind of run looks for it.
     turns_problem: str = ""
+    requested_bytes_per_step: list[int] = []  # The sum of each step's requests. Empty if unknown.
     # Time in the bundled allocator's slow path and its driver calls, growth left out.
     allocator_seconds_per_step: list[float] | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
@@ -116,3 +117,20 @@ class TrialResult(BaseModel):
     stopped_early: bool = False  # It was told to stop, or gave up, before `steps`.
     sources: dict[str, str] = {}  # The job's own imported files, from `cwd`, with their SHA-256.
     log_tail: str = ""
+
+    @classmethod
+    def of(cls, spec: TrialSpec, failure: Failure | None) -> TrialResult:
+        """`status` is the coarser account that released formats store."""
+        kind = failure.kind if failure else "ok"
+        status = kind if kind in get_args(Status) else "oom" if kind == "neighbour" else "crashed"
+        fields = {"status": status, "reason": failure.message if failure else ""}
+        return cls.model_validate(
+            {"name": spec.name, "config": spec.config, "failure": failure} | fields
+        )
+
+    @model_validator(mode="after")
+    def _name_the_failure(self) -> TrialResult:
+        """A run of format 1 has only its status."""
+        if self.failure is None and self.status != "ok":
+            self.failure = Failure.of(self.status, self.reason)
+        return self

@@ -21,7 +21,6 @@ from autotune.search.stages import Search
 from autotune.search.summary import summarise
 from autotune.traces import Trace
 from autotune.trials import machine
-from autotune.trials.local import guards
 from autotune.trials.ray.cluster import Cluster
 
 Mode = Literal["measure", "rehearse", "predict"]
@@ -44,8 +43,6 @@ def mode_of(job: Job, has_cluster: bool) -> Mode:
 def check(job: Job, mode: Mode) -> Trace | None:
     """Finds bad input before anything starts. Returns the job's trace, if it will be used."""
     job.current_config()
-    if job.command and mode != "predict":
-        guards.check_command(job.command, job.folder)
     if mode == "measure" or job.trace is None:
         return None
     trace = traces.load(job.trace)

@@ -183,6 +183,7 @@ class Runs(ExitStack):
             # A recording is cut short by nothing but the real card.
             memory_limit_bytes=job.memory_limit if purpose in ("confirm", "final") else None,
             seed=job.seed,
+            writable=[str(path) for path in job.writable],
             timeout_seconds=min(job.budget.time, hang_seconds),
         )
 

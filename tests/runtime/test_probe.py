@@ -1,6 +1,8 @@
 """The probe, in real CPU jobs. A step's loss is the sum of its parts, so it shows the grouping."""
 
 import math
+import subprocess
+import sys
 
 from trial_jobs import ranks_of, run_script
 
@@ -41,6 +43,14 @@ from torch.utils.checkpoint import checkpoint
 checkpoint(lambda x: x + 9, w, use_reentrant=True).backward()  # It calls backward again.
 optimizer.step()
 
+output = w + 11  # As Megatron does it.
+torch.autograd.Variable._execution_engine.run_backward(
+    tensors=(output,), grad_tensors=(torch.ones_like(output),), keep_graph=False,
+    create_graph=False, inputs=(), allow_unreachable=True, accumulate_grad=True,
+)
+torch.autograd.grad(w + 1000, w)  # A penalty's gradient is no loss.
+optimizer.step()
+
 v, second = pair()
 while True:  # Two optimizers.
     (w + 10).backward()
@@ -48,9 +58,9 @@ while True:  # Two optimizers.
     (v + 100).backward()
     second.step()
 """
-    [rank] = ranks_of(run_script(tmp_path, SETUP + script, steps=6))
-    assert rank.losses == [6, 7, 8, 9, 110, 110]
-    assert len(rank.step_seconds) == 6
+    [rank] = ranks_of(run_script(tmp_path, SETUP + script, steps=7))
+    assert rank.losses == [6, 7, 8, 9, 11, 110, 110]
+    assert len(rank.step_seconds) == 7
 
 
 def test_an_optimizer_that_updates_rarely_does_not_hold_up_the_end():
@@ -112,3 +122,52 @@ while True:
     assert second - first == third - second == 4000
     assert inspection.collected_bytes_per_step[1:] == [12000, 12000]
     assert inspection.pageable_upload_bytes_per_step == 0
+
+
+COMPILED = """
+def note(graph, _):
+    print("graph of", len(graph.graph.nodes))
+    return lambda *inputs: print("ran") or graph(*inputs)
+@torch.compile(backend=note)
+def step(x):
+    (w + x).backward()
+    return x * 2
+whole = torch.compile(lambda x: x + 1, backend=note, fullgraph=True)
+late = torch.compile(lambda x: x - 1, backend=note, fullgraph=True)
+for number in range(3):
+    step(whole(torch.tensor(float(number))))
+    if number:
+        late(w.detach())
+    optimizer.step()
+"""
+
+
+def test_a_compiled_job_is_compiled_as_it_is_alone_even_under_inspection(tmp_path):
+    result = run_script(tmp_path, SETUP + COMPILED, mode="inspect")
+    alone = subprocess.check_output([sys.executable, "train.py"], cwd=tmp_path, text=True)
+    [rank] = ranks_of(result)
+    assert rank.losses == [1, 2, 3]
+    assert alone.count("graph of") == 4
+    assert result.log_tail == alone.strip()
+    assert "compiled" in rank.inspection.unseen
+
+
+def test_a_trial_gives_up_on_slow_steps_and_on_a_loss_that_has_gone_bad(tmp_path):
+    script = """
+import itertools, sys, time, helper
+for step in itertools.count(1):
+    (w + (float("inf") if step == 2 or step > 3 else 1)).backward()
+    time.sleep(0.02)
+    mark_step()
+"""
+    (tmp_path / "helper.py").touch()
+    script = (
+        SETUP.replace("w, optimizer = pair()", "w = torch.zeros((), requires_grad=True)") + script
+    )
+    for reason in ({"give_up_step_seconds": 0.01}, {"stop_on_bad_loss": True}):
+        result = run_script(tmp_path, script, steps=5000, **reason)
+        [rank] = ranks_of(result)
+        assert result.stopped_early
+        assert 5 <= len(rank.losses) == len(rank.step_seconds) < 5000
+    assert list(result.sources) == ["helper.py", "train.py"]
+    assert result.started_at < result.ended_at

@@ -53,7 +53,6 @@ def _host(nodes, folder):
     from ray.cluster_utils import Cluster
 
     Path(folder, "ray").mkdir()  # Ray leaves its address there.
-    ray_session.forbid_api_server()
     small = {"object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1", "num_gpus": 0}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster = Cluster(enable_token_auth=False)
@@ -74,4 +73,5 @@ def _host(nodes, folder):
 
 
 if __name__ == "__main__":
-    _host(json.loads(sys.argv[1]), sys.argv[2])
+    with ray_session.without_api_server():
+        _host(json.loads(sys.argv[1]), sys.argv[2])

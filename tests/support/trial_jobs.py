@@ -27,6 +27,7 @@ finally:
 def make_spec(folder, command=f"{PYTHON} train.py", config=configs.DEFAULT, **fields):
     parsed = configs.parse(config)
     defaults = {"name": "trial", "steps": 3, "gpus": 0, "timeout_seconds": 200}
+    defaults["writable"] = ["."]  # So that a job can leave files for its test.
     return TrialSpec(
         command=command,
         cwd=str(folder),

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -9,7 +12,7 @@ from autotune.outputs import export
 from autotune.trials import machine
 from autotune.trials.local.runner import run_trial
 from autotune.trials.ray import nodes
-from autotune.trials.secrets import redact
+from autotune.trials.secrets import pasteable, redact
 
 
 def environment_of(folder, **fields):
@@ -75,6 +78,38 @@ def test_a_log_hides_a_secret_option_in_any_form_and_keeps_the_word_token(tmp_pa
     assert (tmp_path / "trial/log.txt").read_text() == "tokenizer: [[redacted]]\n"
 
 
+def test_a_line_to_paste_does_what_the_job_does_and_shows_no_secret(monkeypatch):
+    for name, value in {
+        "MAX_TOKENS": "4096",
+        "HF_TOKEN": "hunter2-a",
+        "MY_KEY": "hunter2-b",
+    }.items():
+        monkeypatch.setenv(name, value)
+    command = "echo 4096 gpt2-medium $MODEL hunter2-a 'a hunter2-a' \"it's hunter2-b\""
+    line = pasteable(command, {"MODEL": "gpt2-medium", "MY_KEY": "hunter2-b"})
+    assert "hunter2" not in line
+    said = subprocess.check_output(line, shell=True, text=True)
+    assert said == "4096 gpt2-medium gpt2-medium hunter2-a a hunter2-a it's hunter2-b\n"
+    assert (
+        pasteable("train --api_key hunter2-c", {"A": "b c"})
+        == "A='b c' train --api_key YOUR_SECRET"
+    )
+
+
+def test_text_beyond_ascii_reaches_the_job_under_the_c_locale(tmp_path):
+    spec = make_spec(tmp_path, "printenv NAME > seen", job_env={"NAME": "Zoë's 模型 run"})
+    (tmp_path / "spec").write_text(spec.model_dump_json())
+    program = """
+from pathlib import Path
+from autotune.model.runs import TrialSpec
+from autotune.trials.local.runner import run_trial
+run_trial(TrialSpec.model_validate_json(Path("spec").read_bytes()), Path())
+"""
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, check=True)
+    assert (tmp_path / "seen").read_text() == "Zoë's 模型 run\n"
+
+
 SMALL, BIG, BIG_TOO = GPUS = [
     machine.Gpu("small", "GPU-a1", 1),
     machine.Gpu("big", "GPU-b1", 2),
@@ -100,3 +135,14 @@ def test_a_machine_with_two_models_uses_one():
     assert nodes.local_choice(GPUS, 1) == [BIG, BIG_TOO]
     with pytest.raises(JobBroken, match=r"3 GPU.*small, big, big"):
         nodes.local_choice(GPUS, 3)
+
+
+def test_mixed_cards_are_matched_by_uuid(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "installed_gpus", lambda: GPUS)
+    monkeypatch.setattr(machine, "_cuda_order", lambda: [BIG.uuid, BIG_TOO.uuid, SMALL.uuid])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert machine.visible_gpus() == [BIG]
+    env = environment_of(tmp_path, gpus=1)
+    assert (env["CUDA_VISIBLE_DEVICES"], env["CUDA_DEVICE_ORDER"]) == ("1", "PCI_BUS_ID")
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert machine.visible_gpus() == [SMALL]

@@ -12,6 +12,7 @@ import pytest
 from trial_jobs import PYTHON, TRAINING, make_spec, ranks_of, run_script
 
 import autotune
+from autotune.trials import machine
 from autotune.trials.local.runner import run_trial
 
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
@@ -77,6 +78,22 @@ def test_two_torchrun_trials_that_name_one_busy_port_report_every_rank(tmp_path)
         specs = [make_spec(tmp_path, command, name=name, job_env=LOCAL) for name in "ab"]
         for result in pool.map(run_trial, specs, [tmp_path] * 2):
             assert [(r.rank, r.losses) for r in ranks_of(result)] == [(0, [0] * 3), (1, [1] * 3)]
+
+
+def test_a_launcher_that_counts_gpus_from_zero_and_names_a_busy_port(tmp_path, monkeypatch):
+    """DeepSpeed's does both."""
+    monkeypatch.setattr(machine, "installed_gpus", list)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
+    script = DISTRIBUTED.replace(
+        "while", "import os; print(os.getenv('CUDA_VISIBLE_DEVICES'))\nwhile"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        shared = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={busy.getsockname()[1]} WORLD_SIZE=2"
+        one = f"{shared} CUDA_VISIBLE_DEVICES=0,1 RANK=$r {PYTHON} train.py"
+        command = f"for r in 0 1; do {one} & done; wait"
+        result = run_script(tmp_path, script, command=command, gpus=2, job_env=LOCAL)
+    assert [rank.losses for rank in result.ranks] == [[0] * 3, [1] * 3]
+    assert result.log_tail.count("5,7") == 2
 
 
 def test_forked_ranks_that_end_by_themselves(tmp_path):

@@ -2,7 +2,12 @@ import pytest
 from trial_jobs import PYTHON, make_spec, run_script
 
 from autotune import configs
+from autotune.model.failure import Failure
+from autotune.model.runs import TrialResult, Turn
+from autotune.trials.local import outcome
+from autotune.trials.local.reports import Report
 from autotune.trials.local.runner import run_trial
+from autotune.trials.machine import Gpu, Occupant
 
 ASYNC = "backend:cudaMallocAsync"
 
@@ -27,12 +32,6 @@ def test_a_script_that_sets_the_variable_overrides_the_trial(tmp_path):
         (ASYNC, "[rank1]: torch.AcceleratorError: CUDA error: out of memory", "oom"),
         (configs.DEFAULT, "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "oom"),
         (ASYNC, "RuntimeError: cudaMallocAsync does not yet support shareIpcHandle", "unsupported"),
-        (
-            "backend:vmm",
-            "RuntimeError: X is not supported by the autotune allocator",
-            "unsupported",
-        ),
-        ("backend:vmm", "RuntimeError: no virtual memory here: set-access failed", "unsupported"),
         (
             configs.EXPANDABLE,
             "RuntimeError: CUDA driver error: operation not supported",
@@ -76,3 +75,60 @@ def test_a_command_that_cannot_be_measured_says_why(tmp_path, command, cause):
     result = run_trial(make_spec(tmp_path, command), tmp_path)
     assert result.status == "crashed"
     assert cause in result.reason
+
+
+def test_an_accident_counts_against_its_run_alone(tmp_path):
+    command = "echo 'ConnectionResetError: [Errno 104] Connection reset by peer'; exit 1"
+    assert run_trial(make_spec(tmp_path, command, "backend:vmm"), tmp_path).failure.scope == "run"
+
+
+def test_a_run_stored_in_the_first_format_gets_its_failure():
+    result = TrialResult(name="a", config=configs.DEFAULT, status="oom", reason="Full.")
+    assert result.failure == Failure(kind="oom", scope="setting", message="Full.")
+
+
+def test_terminal_codes_reach_neither_the_log_nor_the_reason(tmp_path):
+    command = r"printf '\033]0;title\007 1%%\r\033[2J\033[31mValueError: é\033[0m\a\n'; exit 1"
+    result = run_trial(make_spec(tmp_path, command), tmp_path)
+    assert (tmp_path / "trial/log.txt").read_text() == " 1%\nValueError: é\n"
+    assert result.reason.endswith("code 1: ValueError: é")
+
+
+GIB = 1 << 30
+CARD = Gpu("card", "GPU-own", 80 * GIB)
+
+
+def ending(**fields):
+    rank = Report(pid=1, began=0, local_ranks=1, stopped=False, modules=[], device_name="card")
+    rank = rank.model_copy(update=fields.pop("rank", {"error": "CUDA out of memory."}))
+    return outcome.Ending(1, False, "", [rank], [rank], **fields)
+
+
+@pytest.mark.parametrize(
+    ("used_gib", "limit_gib", "kind"),
+    [(60, None, "neighbour"), (60, 40, "neighbour"), (60, 10, "oom"), (1, None, "oom")],
+)
+def test_a_neighbour_is_blamed_where_it_took_the_room(tmp_path, used_gib, limit_gib, kind):
+    spec = make_spec(tmp_path, memory_limit_bytes=limit_gib and limit_gib * GIB)
+    failure = outcome.classify(spec, ending(occupant=Occupant(used_gib * GIB, "process 7", CARD)))
+    assert failure.kind == kind
+    assert ("process 7 held 60" in failure.message) == (failure.scope == "run") == (kind != "oom")
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "scope"),
+    [
+        ({"rank": {"device_uuid": "own"}, "others_gpus": [CARD]}, "wrong_device", "job"),
+        ({"rank": {"error": "any words", "refusal": "any words"}}, "unsupported", "backend"),
+        ({"adapter_problem": "no compiler"}, "unsupported", "bundled"),
+    ],
+)
+def test_what_the_probe_reports_decides_kind_and_scope(tmp_path, fields, kind, scope):
+    failure = outcome.classify(make_spec(tmp_path), ending(**fields))
+    assert (failure.kind, failure.scope) == (kind, scope)
+
+
+def test_no_single_setting_is_blamed_for_running_out_of_memory_in_turns(tmp_path):
+    spec = make_spec(tmp_path, turns=[Turn(config=configs.DEFAULT, steps=3)])
+    failure = outcome.classify(spec, ending())
+    assert (failure.kind, failure.scope) == ("oom", "run")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import gc
 import statistics
+import sys
 import time
 from typing import Any, NamedTuple
 
 from autotune.runtime.probe.meter import Meter
 from autotune.runtime.probe.timeline import increments
+
+_INSIDE_COMPILED = "Copies made inside compiled code may be missing from the count."
 
 
 class _Collection(NamedTuple):
@@ -25,12 +28,14 @@ class Inspector:
         self._meter = meter
         self._copies: Any = None
         self._steps: list[_Collection] = []
+        self._unseen = ""
 
     def end_step(self, number: int) -> None:
         """Collects at the end of step `number`, from 1. A step may end more than once."""
         if self._copies is None:  # Only from here on: loading the model is not a step's cost.
             self._copies = _copy_counter(self._torch)
-            self._copies.__enter__()
+            if self._can_count():
+                self._copies.__enter__()
         before = self._live_bytes()
         start = time.perf_counter()
         gc.collect()
@@ -57,7 +62,14 @@ class Inspector:
             "pageable_upload_bytes_per_step": up,
             "pageable_download_bytes_per_step": down,
             "pinning_saves_seconds_per_step": self._pinning_saves(up, down) if up or down else 0.0,
+            "unseen": self._unseen or (_INSIDE_COMPILED if _has_compiled() else ""),
         }
+
+    def _can_count(self) -> bool:
+        """In older releases of torch, the counter would make compiled code run eagerly."""
+        if _has_compiled() and not hasattr(type(self._copies).__base__, "ignore_compile_internals"):
+            self._unseen = "Copies were not counted: this torch cannot watch a compiled job."
+        return not self._unseen
 
     def _live_bytes(self) -> int:
         """On the GPU, by the allocator. For a CPU job, the tensors that Python can reach."""
@@ -81,6 +93,11 @@ class Inspector:
         )
 
 
+def _has_compiled() -> bool:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return bool(dynamo and dynamo.counters["stats"]["unique_graphs"])
+
+
 def _per_step(totals: list[int]) -> int:
     return int(statistics.mean(increments(totals)[1:] or [0]))
 
@@ -93,6 +110,10 @@ def _copy_counter(torch: Any) -> Any:
         supports_higher_order_operators = True
         counting = True
         uploaded = downloaded = 0
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
 
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None

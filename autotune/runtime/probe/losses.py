@@ -1,11 +1,27 @@
 """Keeps the value of each loss passed to `backward`."""
 
-# ruff: noqa: B905 (Python 3.9 has no strict zip.)
+# ruff: noqa: B905, RUF007 (Python 3.9 has neither a strict zip nor pairwise.)
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 _SLOTS_PER_BUFFER = 4096
+
+
+def watch_backward(torch: Any, on_backward: Callable[[Any], None]) -> None:
+    """Watches the autograd engine itself, since Megatron and others call it directly."""
+
+    class Engine(torch._C._ImperativeEngine):
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            accumulates = args[6] if len(args) > 6 else kwargs.get("accumulate_grad")
+            is_recomputation = torch._C._current_graph_task_id() != -1
+            if accumulates and not is_recomputation:
+                on_backward(args[0] if args else kwargs["tensors"])
+            return super().run_backward(*args, **kwargs)
+
+    torch.autograd.Variable._execution_engine = Engine()
 
 
 class Losses:
@@ -22,20 +38,22 @@ class Losses:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def see(self, tensors: Any, grad_tensors: Any = None) -> None:
-        """Takes the arguments of `torch.autograd.backward`."""
-        if grad_tensors is not None:  # Recomputation or a pipeline stage, not a loss.
-            return
-        for tensor in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
+    def see(self, tensors: Any) -> None:
+        for tensor in tensors:
             if self._is_loss(tensor):
                 slot = self._next_slot(tensor)
                 slot.copy_(tensor.detach().reshape(()), non_blocking=True)
                 self._slots.append(slot)
 
-    def sums(self, ends: list[int]) -> list[float]:
+    def sums(self, ends: list[int], start: int = 0) -> list[float]:
         """The total of each step that had a loss. Call it when the GPU has caught up."""
-        spans = [(start, end) for start, end in zip([0, *ends], ends) if end > start]
-        return [sum(slot.item() for slot in self._slots[start:end]) for start, end in spans]
+        spans = [self._slots[first:end] for first, end in zip([start, *ends], ends)]
+        return [sum(slot.item() for slot in span) for span in spans if span]
+
+    def diverged(self, ends: list[int]) -> bool:
+        """Whether two steps in a row had no finite loss. One still on its way reads as 0."""
+        totals = self.sums(ends[1:], start=ends[0])
+        return any(not (math.isfinite(a) or math.isfinite(b)) for a, b in zip(totals, totals[1:]))
 
     def _is_loss(self, tensor: Any) -> bool:
         if type(tensor) is not self._torch.Tensor or tensor.numel() != 1:
@@ -51,7 +69,7 @@ class Losses:
         if index == 0:
             self._buffers.clear()
         if kind not in self._buffers:
-            self._buffers[kind] = self._torch.empty(
+            self._buffers[kind] = self._torch.zeros(
                 _SLOTS_PER_BUFFER, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda
             )
         return self._buffers[kind][index]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from autotune.native import gpus
 from autotune.runtime.patching import call_before
+from autotune.runtime.probe import readback
 
 
 class Reading(NamedTuple):
@@ -21,12 +21,17 @@ class Reading(NamedTuple):
     retries: int = 0
     ooms: int = 0
     allocator_seconds: float = 0.0
+    reserved_bytes: int = 0
+    spilled_bytes: int = 0
+    peak_spilled_bytes: int = 0
 
 
 class Meter:
-    def __init__(self, torch: Any, allocator_seconds: Callable[[int], float] | None) -> None:
+    def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._allocator_seconds = allocator_seconds
+        self._adapter = readback.adapter()
+        self.has_graphs = False
+        call_before(torch.cuda.CUDAGraph, "capture_begin", self._on_capture)
         self._at_peak_reset: dict[int, Reading] = defaultdict(Reading)
         self._at_total_reset: dict[int, Reading] = defaultdict(Reading)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):
@@ -40,10 +45,20 @@ class Meter:
         if not cuda.is_initialized():
             return {}
         devices = filter(self._torch._C._cuda_hasPrimaryContext, range(cuda.device_count()))
-        readings = {device: self._read(device) for device in devices}
+        readings = {device: self._with_graphs(self._read(device), device) for device in devices}
         return {
             device: now for device, now in readings.items() if now.peak_reserved_bytes or now.ooms
         }
+
+    def _on_capture(self, *_: Any, **__: Any) -> None:
+        self.has_graphs = True
+
+    def _with_graphs(self, now: Reading, device: int) -> Reading:
+        """Other allocators count a graph's memory. `cudaMallocAsync` leaves it to the driver."""
+        if not self.has_graphs:
+            return now
+        uncounted = gpus.peak_graph_bytes(device)
+        return now._replace(peak_reserved_bytes=now.peak_reserved_bytes + uncounted)
 
     def _keep(self, kept: dict[int, Reading], device: int) -> None:
         if self._torch.cuda.is_initialized():
@@ -53,6 +68,8 @@ class Meter:
         stats = self._torch.cuda.memory_stats_as_nested_dict(device)
         requested, counts = stats["requested_bytes"]["all"], stats["allocation"]["all"]
         peaks, totals = self._at_peak_reset[device], self._at_total_reset[device]
+        adapter = self._adapter
+        spilled, peak_spilled = adapter.spilled_bytes(device) if adapter else (0, 0)
         return Reading(
             live_bytes=requested["current"] or stats["allocated_bytes"]["all"]["current"],
             peak_requested_bytes=max(peaks.peak_requested_bytes, requested["peak"]),
@@ -63,22 +80,8 @@ class Meter:
             calls=totals.calls + counts["allocated"] + counts["freed"],
             retries=totals.retries + stats["num_alloc_retries"],
             ooms=totals.ooms + stats["num_ooms"],
-            allocator_seconds=self._allocator_seconds(device) if self._allocator_seconds else 0.0,
+            allocator_seconds=adapter.slow_path_seconds(device) if adapter else 0.0,
+            reserved_bytes=stats["reserved_bytes"]["all"]["current"],
+            spilled_bytes=spilled,
+            peak_spilled_bytes=max(peaks.peak_spilled_bytes, peak_spilled),
         )
-
-
-def limit_memory(torch: Any, limit_bytes: int) -> None:
-    """Caps this process's devices. The job may lower the cap, but not raise it."""
-    set_fraction = torch._C._cuda_setMemoryFraction
-
-    def capped(fraction: float, device: int) -> None:
-        card_bytes = torch.cuda.get_device_properties(device).total_memory
-        set_fraction(min(fraction, limit_bytes / card_bytes), device)
-
-    torch._C._cuda_setMemoryFraction = capped
-    devices = list(range(torch.cuda.device_count()))
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(len(devices)):
-        devices = [int(os.environ.get("LOCAL_RANK", 0))]  # Make no context on a peer's card.
-    for device in devices:
-        with torch.cuda.device(device):
-            capped(1.0, device)

@@ -1,8 +1,11 @@
-"""Gives each trial's torchrun a port of its own, whichever one the command names."""
+"""Gives each trial a rendezvous of its own, whichever one the command names."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import socket
+from pathlib import Path
 from typing import Any
 
 from autotune.runtime.activate import hook
@@ -15,13 +18,32 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def isolate_rendezvous() -> None:
-    """Covers torchrun and the launchers built on it, such as `accelerate launch`."""
+def isolate_rendezvous(torch: Any, folder: str, meeting: dict[str, Any] | None) -> None:
+    """`meeting` is given where the trial spans nodes."""
+
+    def move(config: Any, *_: Any, **__: Any) -> None:
+        if meeting:
+            config.min_nodes = config.max_nodes = meeting["nodes"]
+            config.rdzv_backend, config.run_id = "static", "autotune"
+            config.rdzv_endpoint = f"{meeting['address']}:{meeting['port']}"
+            config.rdzv_configs["rank"] = meeting["node_rank"]
+        elif config.max_nodes == 1 and config.rdzv_backend in ("static", "c10d"):
+            config.rdzv_endpoint = f"127.0.0.1:{free_port()}"
+
+    # This covers torchrun and the launchers built on it, such as `accelerate launch`.
     hook.after_import(
-        "torch.distributed.launcher.api", lambda api: call_before(api, "launch_agent", _move)
+        "torch.distributed.launcher.api", lambda api: call_before(api, "launch_agent", move)
     )
+    if not meeting and "TORCHELASTIC_RUN_ID" not in os.environ:
+        call_before(torch.distributed, "init_process_group", lambda *_, **__: _swap_port(folder))
 
 
-def _move(config: Any, *_: Any, **__: Any) -> None:
-    if config.max_nodes == 1 and config.rdzv_backend in ("static", "c10d"):
-        config.rdzv_endpoint = f"127.0.0.1:{free_port()}"
+def _swap_port(folder: str) -> None:
+    """For other launchers. The first rank to come picks the stand-in, and its peers find it."""
+    named = os.environ.get("MASTER_PORT", "")
+    if named.isdigit():
+        with contextlib.suppress(FileExistsError):
+            Path(folder, f"port-{named}").symlink_to(str(free_port()))
+        chosen = os.environ["MASTER_PORT"] = str(Path(folder, f"port-{named}").readlink())
+        with contextlib.suppress(FileExistsError):  # A process that inherits it keeps it.
+            Path(folder, f"port-{chosen}").symlink_to(chosen)

@@ -1,12 +1,9 @@
 """Follows one process of a trial, reports on it, and holds it still after the last step.
 
-In the trial's folder, a process makes `<pid>.started` at its first step, and `<pid>.json` (after
-`<pid>.csv`, if it records) when it has done its steps or exits. A rank that has done its steps
-then sleeps until the trial is killed. Raising would run the script's `finally` blocks, and exiting
-would bring down peers that have not reported yet.
+A rank that has done its steps sleeps until the trial is killed. Raising would run the script's
+`finally` blocks, and exiting would bring down peers that have not reported yet.
 """
 
-# ruff: noqa: B905 (Python 3.9 has no strict zip.)
 from __future__ import annotations
 
 import atexit
@@ -18,24 +15,36 @@ import random
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
+from autotune.runtime.activate import hook
 from autotune.runtime.patching import call_before
-from autotune.runtime.probe import history, ports, readback
-from autotune.runtime.probe.losses import Losses
-from autotune.runtime.probe.meter import Meter, Reading, limit_memory
+from autotune.runtime.probe import devices, figures, files, ports, readback
+from autotune.runtime.probe.channel import Channel
+from autotune.runtime.probe.losses import Losses, watch_backward
+from autotune.runtime.probe.meter import Meter
 from autotune.runtime.probe.recorder import Recorder
 from autotune.runtime.probe.steps import StepCounter, watch_optimizers
-from autotune.runtime.probe.timeline import Timeline, fullest, increments, request_hash
+from autotune.runtime.probe.timeline import Timeline, fullest
+from autotune.runtime.probe.turns import Turns
 
 _probe: Probe | None = None
 
 
-def install(torch: Any, settings: str) -> None:
+def install(torch: Any, text: str) -> None:
     """Touches no driver: what needs CUDA waits until the job initialises it."""
     global _probe
-    _probe = Probe(torch, json.loads(settings))
+    settings = json.loads(text)
+    if settings["seed"] is not None:
+        _seed(torch, settings["seed"] + _rank())
+    devices.keep_to(settings["devices"])
+    call_before(torch._C, "_cuda_init", lambda: devices.keep_to(settings["devices"]))
+    ports.isolate_rendezvous(torch, settings["folder"], settings["meeting"])
+    if settings["copy_to_rename"]:
+        files.let_folders_be_renamed()
+    # Otherwise a compiled step that calls `backward` would have the probe compiled too.
+    hook.after_import("torch._dynamo.trace_rules", lambda rules: rules.add("autotune.runtime"))
+    _probe = Probe(torch, settings)
 
 
 def mark_step() -> None:
@@ -47,46 +56,49 @@ class Probe:
     def __init__(self, torch: Any, settings: dict[str, Any]) -> None:
         self._torch = torch
         self._settings = settings
-        self._allocator_seconds = readback.allocator_clock()
-        self._meter = Meter(torch, self._allocator_seconds)
+        self._channel = Channel(settings["folder"])
+        self._meter = Meter(torch)
         self._recorder: Recorder | None = None
+        self._cap: devices.MemoryCap | None = None
+        self._modules = files.own_modules()  # By the exit, the main script has lost its name.
         self._begin()
-        if settings["seed"] is not None:
-            _seed(torch, settings["seed"] + self._rank())
-        ports.isolate_rendezvous()
         watch_optimizers(torch, self._on_update)
-        call_before(torch.autograd, "backward", self._on_backward)
+        watch_backward(torch, lambda tensors: self._losses.see(tensors))
         torch.cuda._lazy_call(self._on_cuda_init)
         os.register_at_fork(after_in_child=self._begin)
         atexit.register(self._on_exit)
 
     def _begin(self) -> None:
+        torch, settings = self._torch, self._settings
+        self._steps = settings["steps"]
         self._counter = StepCounter()
-        self._timeline = Timeline(self._torch)
-        self._losses = Losses(self._torch)
-        self._inspector = None
+        self._timeline = Timeline(torch)
+        self._losses: Losses = Losses(torch)
+        self._turns = self._inspector = None
         self._active = self._reported = False
-        self._identity = {"rank": self._rank(), "local_ranks": 1, "began": time.time()}
-        if self._settings["mode"] == "inspect":
+        self._identity = {"rank": _rank(), "local_ranks": 1, "began": time.time()}
+        if settings["turns"]:
+            self._turns = Turns(torch, settings["turns"], settings["keep_caches"])
+        if settings["mode"] == "inspect":
             from autotune.runtime.probe.inspection import Inspector
 
-            self._inspector = Inspector(self._torch, self._meter)
+            self._inspector = Inspector(torch, self._meter)
 
     def _on_cuda_init(self) -> None:
+        torch, mode = self._torch, self._settings["mode"]
         self._report_at_exit_of_fork()
+        if self._turns:
+            self._turns.begin()
         if self._settings["memory_limit_bytes"]:
-            limit_memory(self._torch, self._settings["memory_limit_bytes"])
-        if self._settings["mode"] == "record" and readback.is_native(self._torch):
-            self._recorder = Recorder(self._torch, self._meter)
+            self._cap = devices.MemoryCap(torch, self._settings["memory_limit_bytes"])
+        if mode in ("record", "survey") and readback.keeps_history(torch):
+            self._recorder = Recorder(torch, self._meter, with_sources=mode == "record")
 
     def _report_at_exit_of_fork(self) -> None:
         """A process that multiprocessing forked skips `atexit`."""
         import multiprocessing.util
 
         multiprocessing.util.Finalize(None, self._on_exit, exitpriority=0)
-
-    def _on_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
-        self._losses.see(tensors, grad_tensors)
 
     def _on_update(self, optimizer_key: int) -> None:
         cuda = self._torch.cuda
@@ -102,25 +114,49 @@ class Probe:
     def _end_step(self) -> None:
         if not self._active:
             self._announce()
-        self._timeline.end_step(self._counter.count, self._meter.read(), len(self._losses))
+        number, readings = self._counter.count, self._meter.read()
+        self._timeline.end_step(number, readings, len(self._losses))
+        self._channel.tell_step(number)
         if self._inspector:
-            self._inspector.end_step(self._counter.count)
-        if self._counter.reached(self._settings["steps"]):
+            self._inspector.end_step(number)
+        if self._turns:
+            self._turns.end_step(number)
+        if self._cap:
+            for device in readings:
+                self._cap.cover(device)
+        done = number if self._counter.reached(number) else number - 1
+        if stop_step := self._channel.stop_step():
+            self._steps = min(self._steps, max(stop_step, done))
+        if done >= self._steps:
             self._stop()
+        if self._has_seen_enough():
+            self._channel.ask_to_stop()
+        if self._turns and (turn := self._turns.due(done)):
+            flushed = self._turns.switch(turn, list(readings))
+            self._timeline.resume(self._meter.read() if flushed else None)
+
+    def _has_seen_enough(self) -> bool:
+        if self._turns and self._turns_problem():
+            return True
+        ends = [end.losses_seen for end in self._timeline.ends[-9:]]
+        return self._settings["stop_on_bad_loss"] and self._losses.diverged(ends)
+
+    def _turns_problem(self) -> str:
+        return figures.turns_problem(self._timeline, self._meter.has_graphs, bool(self._turns))
 
     def _announce(self) -> None:
         self._active = True
         distributed = self._torch.distributed
         joined = distributed.is_available() and distributed.is_initialized()
-        world_size = distributed.get_world_size() if joined else 1
-        self._identity["rank"] = distributed.get_rank() if joined else self._rank()
-        self._identity["local_ranks"] = int(os.environ.get("LOCAL_WORLD_SIZE") or world_size)
+        nodes = (self._settings["meeting"] or {}).get("nodes", 1)
+        share = distributed.get_world_size() // nodes if joined else 1
+        self._identity["rank"] = distributed.get_rank() if joined else _rank()
+        self._identity["local_ranks"] = int(os.environ.get("LOCAL_WORLD_SIZE") or share)
         self._report_at_exit_of_fork()
-        self._path("started").touch()
 
     def _stop(self) -> None:
         try:
-            self._report(stopped=True, error="")
+            self._report(stopped=True, error=None)
         except BaseException:
             sys.excepthook(*sys.exc_info())
             sys.stderr.flush()
@@ -131,102 +167,61 @@ class Probe:
 
     def _on_exit(self) -> None:
         error = getattr(sys, "last_value", None) or sys.exc_info()[1]
-        failed = isinstance(error, Exception)
-        if not self._reported and Path(self._settings["folder"]).is_dir():
-            self._report(stopped=False, error=f"{type(error).__name__}: {error}" if failed else "")
+        if not self._reported and self._channel.is_open():
+            self._report(stopped=False, error=error if isinstance(error, Exception) else None)
 
-    def _report(self, stopped: bool, error: str) -> None:
+    def _report(self, stopped: bool, error: Exception | None) -> None:
         self._reported = True
         gc.disable()  # Reading a long history makes millions of objects.
         with contextlib.suppress(ValueError):  # A launcher ends all ranks when one fails.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        del self._timeline.ends[self._settings["steps"] :]
-        record = {**self._identity, "stopped": stopped, "error": error}
+        del self._timeline.ends[self._steps :]
+        modules = sorted({*self._modules, *files.own_modules()})
+        record: dict[str, Any] = {**self._identity, "stopped": stopped, "modules": modules}
+        if error:
+            adapter = readback.adapter()
+            record["error"] = f"{type(error).__name__}: {error}"
+            record["refusal"] = (adapter and adapter.refusal()) or ""
+            record["denied_file"] = files.denied_file(error)
         try:
-            record.update(self._measure(stopped, error))
+            self._measure(record, stopped)
         except RuntimeError:
             if not error:  # After some errors CUDA answers nothing more. The job's is the cause.
                 raise
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
-        self._path("part").write_text(json.dumps(record))
-        self._path("part").replace(self._path("json"))
+        self._channel.report(record)
 
-    def _measure(self, stopped: bool, error: str) -> dict[str, Any]:
+    def _measure(self, record: dict[str, Any], stopped: bool) -> None:
+        torch, timeline = self._torch, self._timeline
         readings = self._meter.read()
         for used in readings:
-            self._torch.cuda.synchronize(used)
-        device = fullest(readings)
-        snapshot = self._torch.cuda.memory._snapshot() if self._recorder else None
-        ends = [end.losses_seen for end in self._timeline.ends] or [len(self._losses)]
-        record: dict[str, Any] = {
-            "torch_version": str(self._torch.__version__),
-            "served_by": readback.served_by(self._torch, snapshot),
-            "step_seconds": self._timeline.step_seconds(),
+            torch.cuda.synchronize(used)
+        snapshot = torch.cuda.memory._snapshot() if self._recorder else None
+        ends = [end.losses_seen for end in timeline.ends] or [len(self._losses)]
+        record |= {
+            "torch_version": str(torch.__version__),
+            "served_by": "" if self._turns else readback.served_by(torch, snapshot),
+            "step_seconds": timeline.step_seconds(),
             "losses": self._losses.sums(ends),
+            "config_per_step": self._turns.configs[: self._steps] if self._turns else [],
+            "turns_problem": self._turns_problem(),
         }
-        if device is not None:
-            record.update(self._device_figures(device, readings[device]))
-            if snapshot is not None:
-                entries = snapshot["device_traces"][device]
-                oom = "out of memory" in error or (not stopped and history.ends_in_failure(entries))
-                problem = self._save_trace(entries, device, readings[device], record, oom)
-                record["trace_problem"] = problem
+        if (device := fullest(readings)) is not None:
+            record.update(figures.of_device(torch, timeline, device, readings[device]))
+            if self._recorder and snapshot:
+                steps, path = timeline.readings(device), self._channel.path("csv")
+                record["trace_problem"] = self._recorder.save(
+                    path, snapshot, device, [*steps, readings[device]], record, stopped
+                )
         if self._inspector:
-            record["inspection"] = self._inspector.report(self._settings["steps"])
-        return record
+            record["inspection"] = self._inspector.report(self._steps)
 
-    def _device_figures(self, device: int, final: Reading) -> dict[str, Any]:
-        card = self._torch.cuda.get_device_properties(device)
-        steps = self._timeline.readings(device)
-        self._timeline.sample_card(device)
-        allocator_seconds = increments([step.allocator_seconds for step in steps])
-        return {
-            "device_name": card.name,
-            "device_uuid": str(card.uuid),
-            "card_bytes": card.total_memory,
-            "peak_requested_bytes": final.peak_requested_bytes,
-            "peak_reserved_bytes": final.peak_reserved_bytes,
-            "peak_card_used_bytes": self._timeline.peak_card_used_bytes[device],
-            "retries": final.retries,
-            "ooms": final.ooms,
-            "reserved_bytes_per_step": [step.peak_reserved_bytes for step in steps],
-            "allocator_seconds_per_step": allocator_seconds if self._allocator_seconds else None,
-            "request_hash": request_hash(steps or [final]),
-        }
 
-    def _save_trace(
-        self, entries: Any, device: int, final: Reading, record: dict[str, Any], oom: bool
-    ) -> str:
-        """Returns why there is no trace, or nothing."""
-        assert self._recorder is not None
-        try:
-            history.check_complete(entries, final.calls)
-        except history.IncompleteHistory as problem:
-            return str(problem)
-        steps = [
-            history.Mark(step.calls, "s", max(1, round(seconds * 1e6)))
-            for step, seconds in zip(self._timeline.readings(device), record["step_seconds"])
-        ]
-        facts = {
-            "torch": record["torch_version"],
-            "device": record["device_name"],
-            "card_bytes": record["card_bytes"],
-            "config": record["served_by"],
-            "peak_reserved_bytes": final.peak_reserved_bytes,
-        }
-        entries = history.until_last_failure(entries) if oom else entries
-        self._recorder.write(self._path("csv"), entries, device, steps, facts)
-        return ""
-
-    def _path(self, suffix: str) -> Path:
-        return Path(self._settings["folder"], f"{os.getpid()}.{suffix}")
-
-    @staticmethod
-    def _rank() -> int:
-        rank = os.environ.get("RANK", "")
-        return int(rank) if rank.isdigit() else 0
+def _rank() -> int:
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdigit() else 0
 
 
 def _seed(torch: Any, seed: int) -> None:

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 
+def adapter() -> Any:
+    """The adapter's module, if the bundled allocator is installed in this process."""
+    return sys.modules.get("autotune.runtime.activate.adapter") if _bundled_config() else None
+
+
 def _bundled_config() -> str | None:
-    adapter = sys.modules.get("autotune.runtime.activate.adapter")
-    return adapter.served_config() if adapter else None
-
-
-def allocator_clock() -> Callable[[int], float] | None:
-    """Gives a device's seconds in the slow path so far. Only the bundled allocator has one."""
-    return (
-        sys.modules["autotune.runtime.activate.adapter"].slow_path_seconds
-        if _bundled_config()
-        else None
-    )
+    module = sys.modules.get("autotune.runtime.activate.adapter")
+    return module.served_config() if module else None
 
 
 def is_native(torch: Any) -> bool:
     return not _bundled_config() and torch.cuda.get_allocator_backend() == "native"
+
+
+def keeps_history(torch: Any) -> bool:
+    return bool(_bundled_config()) or is_native(torch)
 
 
 def served_by(torch: Any, snapshot: dict[str, Any] | None = None) -> str:

@@ -1,5 +1,6 @@
 """Records a rank's allocations through torch's own history."""
 
+# ruff: noqa: B905 (Python 3.9 has no strict zip.)
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from typing import Any
 
 from autotune.runtime.patching import call_before
 from autotune.runtime.probe import history
-from autotune.runtime.probe.meter import Meter
+from autotune.runtime.probe.meter import Meter, Reading
 
 # Torch keeps three entries a block, and grows the buffer only as it fills.
 _MAX_ENTRIES = 30_000_000
@@ -17,12 +18,13 @@ _MAX_ENTRIES = 30_000_000
 class Recorder:
     """Create it while CUDA initialises, so that the history starts at the first allocation."""
 
-    def __init__(self, torch: Any, meter: Meter) -> None:
+    def __init__(self, torch: Any, meter: Meter, with_sources: bool) -> None:
         self._torch = torch
         self._emptied_at: list[dict[int, Any]] = []
         # Python stacks at allocations cost microseconds; C++ stacks would distort the step times.
+        context = "alloc" if with_sources else None
         torch.cuda.memory._record_memory_history(
-            enabled="all", context="alloc", stacks="python", max_entries=_MAX_ENTRIES
+            enabled="all", context=context, stacks="python", max_entries=_MAX_ENTRIES
         )
         # A job that profiles itself must not cut the history short.
         for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
@@ -30,15 +32,37 @@ class Recorder:
         for name in ("_cuda_emptyCache", "_accelerator_emptyCache"):
             call_before(torch._C, name, lambda: self._emptied_at.append(meter.read()))
 
-    def write(
+    def save(
         self,
         path: Path,
-        entries: list[history.Entry],
+        snapshot: Mapping[str, Any],
         device: int,
-        steps: list[history.Mark],
-        facts: Mapping[str, Any],
-    ) -> None:
+        readings: list[Reading],
+        record: Mapping[str, Any],
+        stopped: bool,
+    ) -> str:
+        """`readings` has each step's and the final one. Returns why there is no trace, if so."""
+        entries = snapshot["device_traces"][device]
+        try:
+            history.check_complete(entries, readings[-1].calls)
+        except history.IncompleteHistory as problem:
+            return str(problem)
+        hid_failure = not stopped and history.ends_in_failure(entries)
+        if hid_failure or "out of memory" in record.get("error", ""):
+            entries = history.until_last_failure(entries)
+        steps = [
+            history.Mark(step.calls, "s", max(1, round(seconds * 1e6)))
+            for step, seconds in zip(readings, record["step_seconds"])
+        ]
+        facts = {
+            "torch": record["torch_version"],
+            "device": record["device_name"],
+            "card_bytes": record["card_bytes"],
+            "config": record["served_by"],
+            "peak_reserved_bytes": record["peak_reserved_bytes"],
+        }
         emptied = [history.Mark(at[device].calls, "e") for at in self._emptied_at if device in at]
         folders = (f"{Path(self._torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
         with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
             history.write_trace(file, facts, history.rows(entries, steps + emptied, folders))
+        return ""

@@ -3,18 +3,23 @@
 # ruff: noqa: B905 (Python 3.9 has no strict zip.)
 from __future__ import annotations
 
-import hashlib
 import time
 from typing import Any, NamedTuple
 
 from autotune.runtime.probe.meter import Reading
 
 
-class StepEnd(NamedTuple):
+class Moment(NamedTuple):
     host_seconds: float
     event: Any  # None until the job uses a GPU.
+
+
+class StepEnd(NamedTuple):
+    at: Moment
+    next_begins: Moment  # Later than `at` where the probe changed allocator in between.
     readings: dict[int, Reading]
     losses_seen: int
+    after_flush: dict[int, Reading] | None = None
 
 
 class Timeline:
@@ -30,17 +35,25 @@ class Timeline:
 
     def end_step(self, number: int, readings: dict[int, Reading], losses_seen: int) -> None:
         """Notes the end of step `number`, from 1. A later end of the same step replaces it."""
-        event = None
         if self._timed_device is None:
             self._timed_device = fullest(readings)
-        if self._timed_device is not None:
-            event = self._cuda.Event(enable_timing=True)
-            event.record(self._cuda.current_stream(self._timed_device))
-        self.ends[number - 1 :] = [StepEnd(time.perf_counter(), event, readings, losses_seen)]
+        now = self._now()
+        self.ends[number - 1 :] = [StepEnd(now, now, readings, losses_seen)]
         for device, reading in readings.items():
             if self._card_sampled_at.get(device) != reading.peak_reserved_bytes:
                 self._card_sampled_at[device] = reading.peak_reserved_bytes
                 self.sample_card(device)
+
+    def resume(self, after_flush: dict[int, Reading] | None) -> None:
+        """The time since the last step ended belongs to no step."""
+        self.ends[-1] = self.ends[-1]._replace(next_begins=self._now(), after_flush=after_flush)
+
+    def _now(self) -> Moment:
+        event = None
+        if self._timed_device is not None:
+            event = self._cuda.Event(enable_timing=True)
+            event.record(self._cuda.current_stream(self._timed_device))
+        return Moment(time.perf_counter(), event)
 
     def sample_card(self, device: int) -> None:
         free_bytes, card_bytes = self._cuda.mem_get_info(device)
@@ -49,8 +62,9 @@ class Timeline:
 
     def step_seconds(self) -> list[float]:
         """The first step includes start-up. Call it when the GPU has caught up."""
-        seconds = [end.host_seconds - self._start_seconds for end in self.ends[:1]]
-        for start, end in zip(self.ends, self.ends[1:]):
+        seconds = [end.at.host_seconds - self._start_seconds for end in self.ends[:1]]
+        for before, after in zip(self.ends, self.ends[1:]):
+            start, end = before.next_begins, after.at
             if start.event is None:
                 seconds.append(end.host_seconds - start.host_seconds)
             else:
@@ -60,6 +74,16 @@ class Timeline:
     def readings(self, device: int) -> list[Reading]:
         return [end.readings.get(device, Reading()) for end in self.ends]
 
+    def growth(self, device: int) -> list[bool]:
+        """Whether each step left more memory reserved than any since the probe last flushed."""
+        grew, most = [], 0
+        for end, reading in zip(self.ends, self.readings(device)):
+            grew.append(reading.reserved_bytes > most)
+            most = max(most, reading.reserved_bytes)
+            if end.after_flush is not None:
+                most = end.after_flush.get(device, Reading()).reserved_bytes
+        return grew
+
 
 def fullest(readings: dict[int, Reading]) -> int | None:
     return max(readings, key=lambda device: readings[device].peak_reserved_bytes, default=None)
@@ -67,15 +91,3 @@ def fullest(readings: dict[int, Reading]) -> int | None:
 
 def increments(totals: list[Any]) -> list[Any]:
     return [after - before for before, after in zip([0, *totals], totals)]
-
-
-def request_hash(readings: list[Reading]) -> str:
-    """A digest of the bytes asked for in each step; empty if the allocator does not count them.
-
-    The first step is left out if there are others: libraries try workspaces there whose sizes
-    depend on the free memory.
-    """
-    requested = increments([reading.total_requested_bytes for reading in readings])
-    if not any(requested):
-        return ""
-    return hashlib.sha256(repr(requested[1:] or requested).encode()).hexdigest()[:16]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -16,10 +17,13 @@ import psutil
 from autotune.model.runs import TrialSpec
 from autotune.runtime.activate import hook
 from autotune.runtime.probe import ports
+from autotune.trials import machine, turns
+from autotune.trials.local.control import Meeting
+from autotune.trials.machine import VISIBLE_DEVICES
+from autotune.trials.protection import Shield
 from autotune.variables import TRIAL_DIR
 
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-
+_FOR_PROBE = {"mode", "steps", "memory_limit_bytes", "seed", "keep_caches", "stop_on_bad_loss"}
 _TRACKER_PREFIXES = ("WANDB_", "MLFLOW_", "COMET_", "NEPTUNE_", "CLEARML_TASK", "SWANLAB_")
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -54,11 +58,18 @@ def command_line(spec: TrialSpec, scratch: Path) -> list[str]:
     if spec.exported_script is None:
         return argv
     script = scratch / "best.sh"
-    script.write_text(spec.exported_script)
+    script.write_text(spec.exported_script, encoding="utf-8")
     return [shell, "-c", f'. {script} && exec "$@"', "sh", *argv]
 
 
-def for_trial(spec: TrialSpec, scratch: Path, base: Mapping[str, str]) -> dict[str, str]:
+def for_trial(
+    spec: TrialSpec,
+    scratch: Path,
+    base: Mapping[str, str],
+    gpus: list[machine.Gpu],
+    shield: Shield,
+    meeting: Meeting | None,
+) -> dict[str, str]:
     env = {name: value for name, value in base.items() if not name.startswith(_TRACKER_PREFIXES)}
     env.update(PYTHONUNBUFFERED="1", MASTER_PORT=str(ports.free_port()))
     if spec.seed is not None:
@@ -67,14 +78,33 @@ def for_trial(spec: TrialSpec, scratch: Path, base: Mapping[str, str]) -> dict[s
     for name in hook.ALLOCATOR_VARIABLES:
         env.pop(name, None)
     if spec.exported_script is None:
-        env.update(spec.allocator_env)
+        env.update(turns.allocator_env(spec) if spec.turns else spec.allocator_env)
     if spec.gpus == 0:
         env[VISIBLE_DEVICES] = ""
-    elif VISIBLE_DEVICES in base:  # The GPUs that Ray gave us, whatever the job file says.
+    elif gpus:  # Those that Ray gave us, whatever the job file says.
+        env |= machine.variables_for(gpus)
+    elif VISIBLE_DEVICES in base:
         env[VISIBLE_DEVICES] = base[VISIBLE_DEVICES]
-    settings = spec.model_dump(include={"mode", "steps", "memory_limit_bytes", "seed"})
-    env[hook.TRIAL_VARIABLE] = json.dumps({**settings, "folder": str(scratch / "probe")})
+    env |= shield.env | (_rendezvous(meeting) if meeting else {})
+    settings = spec.model_dump(include=_FOR_PROBE) | {
+        "folder": str(scratch / "probe"),
+        "turns": turns.for_probe(spec),
+        "devices": list(filter(None, env.get(VISIBLE_DEVICES, "").split(","))),
+        "meeting": dataclasses.asdict(meeting) if meeting else None,
+        "copy_to_rename": shield.method == "user overlay",
+    }
+    env[hook.TRIAL_VARIABLE] = json.dumps(settings)
     return hook.with_bootstrap(env)
+
+
+def _rendezvous(meeting: Meeting) -> dict[str, str]:
+    """The probe tells torchrun itself. These are for scripts and other launchers."""
+    return {
+        "NNODES": str(meeting.nodes),
+        "NODE_RANK": str(meeting.node_rank),
+        "MASTER_ADDR": meeting.address,
+        "MASTER_PORT": str(meeting.port),
+    }
 
 
 def without_ray() -> dict[str, str]:
@@ -91,7 +121,7 @@ def without_ray() -> dict[str, str]:
 
 
 def _is_rays(path: str) -> bool:
-    return bool(re.search(r"/ray/(thirdparty_files|core|_private)\b", path))
+    return bool(re.search(r"/ray/(thirdparty_files|core|_private)\b|/_ray_pkg_", path))
 
 
 def _fill(text: str, scratch: Path) -> str:

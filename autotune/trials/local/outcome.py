@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from autotune import configs
 from autotune.errors import BadInput
-from autotune.model.runs import Status, TrialSpec
+from autotune.model.failure import Failure
+from autotune.model.runs import TrialSpec
 from autotune.trials.local.reports import Report
+from autotune.trials.machine import Gpu, Occupant
+from autotune.units import format_size
 
 _LOG_CHARACTERS = 20_000
+_CONTEXT_BYTES = 1 << 30
+_NEIGHBOUR_SHARE = 0.05  # A smaller one, such as a desktop, is part of the machine.
+# These are the words of torch and of NVIDIA's libraries.
 _OUT_OF_MEMORY = re.compile(
     r"CUDA out of memory|OutOfMemoryError|CUDA (driver )?error: out of memory"
     r"|Allocation on device|would exceed allowed memory|CU(BLAS|DNN|SOLVER)_STATUS_ALLOC_FAILED"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure.{0,6}'out of memory'"
 )
 _UNSUPPORTED = re.compile(
-    r"not supported by the autotune allocator|no virtual memory here"
-    r"|cannot build the autotune adapter"
-    r"|(cudaMallocAsync|PluggableAllocator|autotune) does not (yet )?support"
+    r"(cudaMallocAsync|PluggableAllocator|autotune) does not (yet )?support"
     r"|expandable_segments:True cannot be shared|pidfd_(open|getfd)"
 )
 # Torch's expandable segments have no words of their own for a driver without virtual memory.
@@ -35,63 +40,108 @@ class Ending:
     log: str
     reports: list[Report]  # From every process that imported torch.
     ranks: list[Report]
+    adapter_problem: str = ""
+    denied_files: list[Path] = field(default_factory=list)  # Protected, and the cause of an error.
+    others_gpus: list[Gpu] = field(default_factory=list)  # On this machine, but not this trial's.
+    occupant: Occupant | None = None  # The most that others held of this trial's cards.
 
 
-def classify(spec: TrialSpec, ending: Ending) -> tuple[Status, str]:
-    if reason := _override(spec, ending.ranks):
-        return "overridden", reason
+def classify(spec: TrialSpec, ending: Ending) -> Failure | None:
+    found = _override(spec, ending.ranks) or _trespass(ending) or _cause(spec, ending)
+    if found and found.kind == "oom" and (neighbour := _neighbour(spec, ending.occupant)):
+        return neighbour
+    if found and spec.turns and found.scope in ("setting", "backend"):
+        return found.model_copy(update={"scope": "run"})  # Several settings had a hand in it.
+    return found
+
+
+def allocator_failure(config: str, text: str) -> Failure | None:
+    for line in reversed(text.splitlines()):
+        if _UNSUPPORTED.search(line):
+            return Failure.of("unsupported", line.strip())
+    for line in reversed(text.splitlines()):
+        if _OUT_OF_MEMORY.search(line):
+            return Failure.of("oom", line.strip())
+    if "expandable_segments:True" in config and (match := _DRIVER_REFUSES.search(text)):
+        line = text[match.start() :].splitlines()[0]
+        return Failure.of("unsupported", f"There seems to be no virtual memory here: {line}")
+    return None
+
+
+def _cause(spec: TrialSpec, ending: Ending) -> Failure | None:
+    if ending.adapter_problem:
+        return Failure(kind="unsupported", scope="bundled", message=ending.adapter_problem)
+    if refusal := next((report.refusal for report in ending.reports if report.refusal), None):
+        return Failure.of("unsupported", refusal)
+    if ending.denied_files:
+        return Failure.of(
+            "write_denied",
+            f"The job tried to change {ending.denied_files[0]}, which a trial may not. Send the "
+            "job's output to {trial_dir}, or list the path under `writable`.",
+        )
     errors = [rank.error for rank in ending.ranks if rank.error]
     failed_early = not ending.ranks and any(report.error for report in ending.reports)
     if ending.exit_code or errors or failed_early:  # A pipe or a shell script can hide the code.
         # An error that the job printed and survived is not the cause, so ask the ranks first.
         evidence = "\n".join(errors) or ending.log[-_LOG_CHARACTERS:]
-        return failure(spec.config, evidence) or ("crashed", _crash(ending.exit_code, evidence))
+        return allocator_failure(spec.config, evidence) or _crash(ending.exit_code, evidence)
     if ending.timed_out:
-        return "timeout", (
-            f"The job did not finish {spec.steps} steps in {spec.timeout_seconds:.0f} s."
-        )
+        message = f"The job did not finish {spec.steps} steps in {spec.timeout_seconds:.0f} s."
+        return Failure.of("timeout", message)
     return _clean_exit(spec, ending)
 
 
-def failure(config: str, text: str) -> tuple[Status, str] | None:
-    """Recognises the failures that are the allocator's doing."""
-    patterns: list[tuple[Status, re.Pattern[str]]] = [
-        ("unsupported", _UNSUPPORTED),
-        ("oom", _OUT_OF_MEMORY),
-    ]
-    for status, pattern in patterns:
-        if lines := [line for line in text.splitlines() if pattern.search(line)]:
-            return status, lines[-1].strip()
-    if "expandable_segments:True" in config and (match := _DRIVER_REFUSES.search(text)):
-        line = text[match.start() :].splitlines()[0]
-        return "unsupported", f"There seems to be no virtual memory here: {line}"
+def _clean_exit(spec: TrialSpec, ending: Ending) -> Failure | None:
+    if not ending.reports:
+        return Failure.of(
+            "no_probe",
+            "The probe reached no process that imports torch. If the command sets PYTHONPATH, move "
+            "that to `env:` or keep `$PYTHONPATH` in it. The probe cannot pass `python -I` either, "
+            "nor follow a command into a container or to another machine.",
+        )
+    if spec.gpus and not any(rank.device_name for rank in ending.ranks):
+        return Failure.of("no_gpu_use", "The job allocated no GPU memory.")
+    if any(rank.ooms and not rank.step_seconds for rank in ending.ranks):
+        return allocator_failure(spec.config, ending.log.strip().rpartition("\n")[2])
     return None
 
 
-def _clean_exit(spec: TrialSpec, ending: Ending) -> tuple[Status, str]:
-    if not ending.reports:
-        return "crashed", (
-            "The probe reached no process that imports torch. If the command sets PYTHONPATH, move "
-            "that to `env:` or keep `$PYTHONPATH` in it. The probe cannot pass `python -I` either, "
-            "nor follow a command into a container or to another machine."
-        )
-    if spec.gpus and not any(rank.device_name for rank in ending.ranks):
-        return "crashed", "The job allocated no GPU memory."
-    if any(rank.ooms and not rank.step_seconds for rank in ending.ranks):
-        last_words = ending.log.strip().rpartition("\n")[2]
-        return failure(spec.config, last_words) or ("ok", "")
-    return "ok", ""
-
-
-def _override(spec: TrialSpec, ranks: list[Report]) -> str:
+def _override(spec: TrialSpec, ranks: list[Report]) -> Failure | None:
     for rank in ranks:
         if rank.served_by and _canonical(rank.served_by) != _canonical(spec.config):
-            return (
+            return Failure.of(
+                "overridden",
                 f"The setting was overridden by the job: rank {rank.rank} ran under "
                 f"`{rank.served_by}`, not `{spec.config}`. Remove the line that sets "
-                "PYTORCH_CUDA_ALLOC_CONF, or make it a `setdefault`."
+                "PYTORCH_CUDA_ALLOC_CONF, or make it a `setdefault`.",
             )
-    return ""
+    return None
+
+
+def _trespass(ending: Ending) -> Failure | None:
+    others = {gpu.uuid.removeprefix("GPU-") for gpu in ending.others_gpus}
+    for rank in ending.ranks:
+        if rank.device_uuid in others:
+            return Failure.of(
+                "wrong_device",
+                f"Rank {rank.rank} ran on GPU-{rank.device_uuid}, which was not given to its "
+                "trial. Take the choice of GPUs out of the command, and set CUDA_VISIBLE_DEVICES "
+                "for the search.",
+            )
+    return None
+
+
+def _neighbour(spec: TrialSpec, occupant: Occupant | None) -> Failure | None:
+    if not occupant or occupant.used_bytes < _NEIGHBOUR_SHARE * occupant.gpu.card_bytes:
+        return None
+    room_bytes = occupant.gpu.card_bytes - occupant.used_bytes - _CONTEXT_BYTES
+    if spec.memory_limit_bytes and spec.memory_limit_bytes <= room_bytes:
+        return None
+    return Failure.of(
+        "neighbour",
+        f"The run was out of memory while {occupant.who} held {format_size(occupant.used_bytes)} "
+        f"of its card, {occupant.gpu.uuid}.",
+    )
 
 
 def _canonical(config: str) -> str:
@@ -101,10 +151,12 @@ def _canonical(config: str) -> str:
         return config
 
 
-def _crash(exit_code: int | None, evidence: str) -> str:
+def _crash(exit_code: int | None, evidence: str) -> Failure:
     if exit_code is not None and exit_code < 0:
-        return f"The command was ended by signal {-exit_code} ({signal.strsignal(-exit_code)})."
+        how = f"signal {-exit_code} ({signal.strsignal(-exit_code)})"
+        return Failure.of("crashed", f"The command was ended by {how}.")
     lines = [line.strip() for line in evidence.splitlines() if line.strip()]
     raised = [line for line in lines if _EXCEPTION.match(line) and "ChildFailed" not in line]
     what = f"exited with code {exit_code}" if exit_code else "failed"
-    return f"The command {what}: {(raised or lines or ['it printed nothing'])[-1]}"
+    last_words = (raised or lines or ["it printed nothing"])[-1]
+    return Failure.of("crashed", f"The command {what}: {last_words}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -13,9 +14,19 @@ from pathlib import Path
 import psutil
 
 from autotune.runtime.activate.hook import TRIAL_VARIABLE
+from autotune.trials.protection import Shield
 
 _LOG_HEAD_BYTES = 1 << 20
 _LOG_TAIL_BYTES = 4 << 20
+_TERMINAL_CODE = re.compile(
+    r"\x1b(\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(\x07|\x1b\\)?|[ -/]*[0-~])"
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+)
+
+
+def plain(text: str) -> str:
+    """Without what would steer a terminal. Each state of a progress bar becomes a line."""
+    return re.sub(r"\r+\n?", "\n", _TERMINAL_CODE.sub("", text))
 
 
 class Output:
@@ -24,9 +35,13 @@ class Output:
     def __init__(self) -> None:
         self._head = b""
         self._tail = bytearray()
+        self._new = bytearray()
+        self._new_bytes_left = _LOG_HEAD_BYTES + _LOG_TAIL_BYTES
 
     def add(self, chunk: bytes) -> None:
         self._tail += chunk
+        self._new += chunk[: self._new_bytes_left]
+        self._new_bytes_left = max(0, self._new_bytes_left - len(chunk))
         if len(self._tail) > 2 * _LOG_TAIL_BYTES:
             # Cut between words, so that no half of a secret escapes redaction.
             head = b"".join(self._tail[:_LOG_HEAD_BYTES].rsplit(None, 1)[:-1])
@@ -34,28 +49,34 @@ class Output:
             self._tail = bytearray().join(self._tail[-_LOG_TAIL_BYTES:].split(None, 1)[1:])
 
     def text(self) -> str:
-        return (self._head + self._tail).decode(errors="replace")
+        return plain((self._head + self._tail).decode(errors="replace"))
+
+    def new_lines(self) -> str:
+        """The whole lines since the last call, until as much has come as a log may hold."""
+        end = max(self._new.rfind(b"\n"), self._new.rfind(b"\r")) + 1
+        lines, self._new = self._new[:end], self._new[end:]
+        return plain(lines.decode(errors="replace"))
 
 
 class Supervised:
     """A running command. Closing this, or the death of this process, ends it and its scratch."""
 
     def __init__(
-        self, argv: list[str], cwd: str, env: dict[str, str], scratch: Path, in_worker: bool
+        self, argv: list[str], env: dict[str, str], scratch: Path, shield: Shield, in_worker: bool
     ) -> None:
         self.output = Output()
         self.exit_code: int | None = None  # Set once every process of the command is gone.
         self._marker = env[TRIAL_VARIABLE]
         pipe = subprocess.PIPE
-        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))]
+        program = [sys.executable, "-IS", "-Xutf8", str(Path(__file__).with_name("supervisor.py"))]
         starter = subprocess.Popen(
             program, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
         assert starter.stdin and starter.stdout and starter.stderr
         self._lifeline, self._verdict, self._log = starter.stdin, starter.stdout, starter.stderr
         os.set_blocking(self._log.fileno(), False)
-        request = {"argv": argv, "cwd": cwd, "env": env, "scratch": str(scratch)}
-        self._send(json.dumps({**request, "in_worker": in_worker}))
+        request = {"argv": argv, "cwd": str(shield.cwd), "env": env, "scratch": str(scratch)}
+        self._send(json.dumps({**request, "in_worker": in_worker, "plan": shield.plan()}))
         starter.wait()
 
     def poll(self, seconds: float) -> None:

@@ -1,16 +1,23 @@
-"""Reads what the probes of one trial wrote. `autotune.runtime.probe.rank` describes the files."""
+"""Reads what the probes of one trial wrote. `autotune.runtime.probe.channel` lists the files."""
 
 from __future__ import annotations
 
+import itertools
 import json
+import statistics
 import time
+from collections import defaultdict
 from pathlib import Path
 
+from autotune.files import write_atomic
 from autotune.model.runs import RankResult
 from autotune.runtime.activate.hook import HOOKED_FILE
+from autotune.runtime.probe.channel import STOP_FILE
+from autotune.trials.local.control import State
 
 # How long stopped ranks wait for peers that have not begun a step, and may have no optimizer.
 _STRAGGLER_SECONDS = 60.0
+_WARM_UP_STEPS, _JUDGED_STEPS, _RECENT_STEPS = 2, 3, 16
 
 
 class Report(RankResult):
@@ -18,14 +25,21 @@ class Report(RankResult):
     began: float
     local_ranks: int
     stopped: bool  # It did all its steps, and did not end by itself.
-    error: str
+    modules: list[str]
+    error: str = ""
+    refusal: str = ""  # The bundled allocator's, by its status code.
+    denied_file: str = ""
 
 
 class Reports:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, give_up_step_seconds: float | None = None) -> None:
         self._folder = folder
+        self._give_up_step_seconds = give_up_step_seconds
         self._by_pid: dict[int, Report] = {}
-        self._last_arrival = time.monotonic()
+        self._step_ends: dict[int, list[float]] = defaultdict(list)
+        self._read_bytes: dict[int, int] = defaultdict(int)
+        self._start = self._last_arrival = time.monotonic()
+        self.asked_to_stop = False
 
     def all(self) -> list[Report]:
         for path in self._folder.glob("*.json"):
@@ -37,14 +51,31 @@ class Reports:
     def hooked(self) -> bool:
         return (self._folder / HOOKED_FILE).exists()
 
-    def complete(self) -> bool:
-        """Whether the job has been stopped, and no rank is still to report."""
-        ranks = [report for report in self.all() if report.step_seconds]
-        started = {int(path.stem) for path in self._folder.glob("*.started")}
-        if not any(rank.stopped for rank in ranks) or started - self._by_pid.keys():
-            return False
-        waited = time.monotonic() - self._last_arrival > _STRAGGLER_SECONDS
-        return waited or len(ranks) >= max(rank.local_ranks for rank in ranks)
+    def adapter_problem(self) -> str:
+        """Why the bundled allocator could not be installed, if so."""
+        path = self._folder / "refused"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def ask_to_stop(self, step: int) -> None:
+        if not self.asked_to_stop:
+            self.asked_to_stop = True
+            write_atomic(self._folder / STOP_FILE, str(step))
+
+    def state(self) -> State:
+        for path in self._folder.glob("*.steps"):
+            self._read_steps(path)
+        ranks = sorted(self._step_ends.values(), key=len)
+        ends = ranks[0] if ranks else []
+        recent = [after - before for before, after in itertools.pairwise(ends[-_RECENT_STEPS:])]
+        return State(
+            seconds=time.monotonic() - self._start,
+            ranks=len(ranks),
+            slowest_step=len(ends),
+            fastest_step=max(map(len, ranks), default=0),
+            step_seconds=statistics.median(recent) if recent else None,
+            has_seen_enough=self._is_too_slow(ends) or any(self._folder.glob("*.enough")),
+            is_done=self._is_done(),
+        )
 
     def ranks(self) -> list[Report]:
         """The processes that did the work, without launchers and helpers, each with its number."""
@@ -60,3 +91,28 @@ class Reports:
 
     def trace_path(self, rank: Report) -> Path:
         return self._folder / f"{rank.pid}.csv"
+
+    def _read_steps(self, path: Path) -> None:
+        pid = int(path.stem)
+        with path.open("rb") as file:
+            file.seek(self._read_bytes[pid])
+            ends = self._step_ends[pid]
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._read_bytes[pid] += len(line)
+                number, seconds = line.split()
+                ends[int(number) - 1 :] = [float(seconds)]
+
+    def _is_too_slow(self, ends: list[float]) -> bool:
+        if self._give_up_step_seconds is None or len(ends) < _WARM_UP_STEPS + _JUDGED_STEPS:
+            return False
+        pairs = itertools.pairwise(ends[_WARM_UP_STEPS - 1 :])
+        return all(after - before > self._give_up_step_seconds for before, after in pairs)
+
+    def _is_done(self) -> bool:
+        ranks = [report for report in self.all() if report.step_seconds]
+        if not any(rank.stopped for rank in ranks):
+            return False
+        waited = time.monotonic() - self._last_arrival > _STRAGGLER_SECONDS
+        if self._step_ends.keys() - self._by_pid.keys():
+            return waited and self.asked_to_stop  # It may have passed the step before it heard.
+        return waited or len(ranks) >= max(rank.local_ranks for rank in ranks)

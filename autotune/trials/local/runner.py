@@ -7,41 +7,24 @@ import lzma
 import os
 import shutil
 import socket
-import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from autotune.files import write_atomic
-from autotune.model.runs import RankResult, TrialResult, TrialSpec
-from autotune.trials import secrets
-from autotune.trials.local import environment, outcome
+from autotune.errors import BadInput
+from autotune.model.failure import Failure
+from autotune.model.runs import TrialResult, TrialSpec
+from autotune.trials import machine, protection, secrets
+from autotune.trials.local import environment, finished, outcome
+from autotune.trials.local.control import Control, Meeting, stop_step
+from autotune.trials.local.finished import Finished
 from autotune.trials.local.process import Supervised
 from autotune.trials.local.reports import Reports
+from autotune.trials.protection.places import inside
 
 _POLL_SECONDS = 0.05
 _UNHOOKED_POLL_SECONDS = 0.25
-_TAIL_LINES = 30
-_TAIL_CHARACTERS = 4000
-_REASON_CHARACTERS = 500
-
-
-@dataclass
-class Finished:
-    """A result with its files, by value: the worker and the driver may share no disk."""
-
-    result: TrialResult
-    files: dict[str, bytes] = field(default_factory=dict)
-
-    def store(self, folder: Path) -> TrialResult:
-        own = folder / self.result.name
-        own.mkdir(parents=True, exist_ok=True)
-        for stale in own.glob("trace-*.csv.xz"):
-            stale.unlink()
-        for name, content in self.files.items():
-            write_atomic(own / name, content)
-        return self.result
+_STOP_DELAY_SECONDS = 0.5
 
 
 def run_trial(spec: TrialSpec, folder: Path) -> TrialResult:
@@ -50,37 +33,90 @@ def run_trial(spec: TrialSpec, folder: Path) -> TrialResult:
 
 
 def execute(
-    spec: TrialSpec, base_env: Mapping[str, str], cancel: threading.Event | None = None
+    spec: TrialSpec,
+    base_env: Mapping[str, str],
+    control: Control | None = None,
+    meeting: Meeting | None = None,
 ) -> Finished:
-    """`cancel` is given by Ray workers. No process of the trial is left when this returns."""
-    start = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        scratch = environment.make_scratch()
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        argv = environment.command_line(spec, scratch)
-        env = environment.for_trial(spec, scratch, base_env)
-        job = Supervised(argv, spec.cwd, env, scratch, in_worker=cancel is not None)
-        stack.callback(job.close)
-        reports = Reports(scratch / "probe")
-        timed_out = _wait(job, reports, start + spec.timeout_seconds, cancel or threading.Event())
+    """`control` is given by Ray workers. No process of the trial is left when this returns."""
+    start, started_at = time.monotonic(), time.time()
+    scratch = environment.make_scratch()
+    try:
+        done = _run(spec, base_env, scratch, control, meeting)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    result = done.result
+    result.node, result.wall_seconds = socket.gethostname(), time.monotonic() - start
+    result.started_at, result.ended_at = started_at, time.time()
+    return done
+
+
+def _run(
+    spec: TrialSpec,
+    base_env: Mapping[str, str],
+    scratch: Path,
+    control: Control | None,
+    meeting: Meeting | None,
+) -> Finished:
+    try:
+        shield = protection.raise_shield(spec, base_env, scratch)
+    except BadInput as refusal:
+        return finished.failed(spec, Failure.of("write_denied", str(refusal)))
+    gpus = machine.visible_gpus(base_env) if spec.gpus else []
+    occupants = machine.occupants(gpus)
+    argv = environment.command_line(spec, scratch)
+    env = environment.for_trial(spec, scratch, base_env, gpus, shield, meeting)
+    redact = secrets.log_redactor(spec.command, spec.job_env, base_env)
+    reports = Reports(scratch / "probe", spec.give_up_step_seconds)
+    with contextlib.closing(Supervised(argv, env, scratch, shield, bool(control))) as job:
+        timed_out = _follow(spec, job, reports, control or Control(), redact if control else None)
         exit_code = job.exit_code
         job.kill()
-        ranks = reports.ranks()
-        ending = outcome.Ending(exit_code, timed_out, job.output.text(), reports.all(), ranks)
-        finished = _summarise(spec, ending, base_env)
+        shield.keep_writable()
+        everyone, ranks = reports.all(), reports.ranks()
+        denied = (shield.real_path(report.denied_file) for report in everyone if report.denied_file)
+        own = {gpu.uuid for gpu in gpus}
+        ending = outcome.Ending(
+            exit_code,
+            timed_out,
+            job.output.text(),
+            everyone,
+            ranks,
+            reports.adapter_problem(),
+            denied_files=[path for path in denied if inside(path, shield.guarded)],
+            others_gpus=[gpu for gpu in machine.installed_gpus() if own and gpu.uuid not in own],
+            occupant=max([*occupants, *machine.occupants(gpus)], default=None),
+        )
+        done = finished.summarise(spec, ending, redact)
+        modules = (shield.real_path(name) for report in everyone for name in report.modules)
+        own_modules = (path for path in modules if not path.is_relative_to(scratch))
+        done.result.sources = finished.digests(own_modules, Path(spec.cwd).resolve())
         for rank in ranks:
             if (path := reports.trace_path(rank)).exists():
-                trace = lzma.compress(path.read_bytes(), preset=1)
-                finished.files[f"trace-{rank.rank}.csv.xz"] = trace
-    finished.result.wall_seconds = time.monotonic() - start
-    return finished
+                done.files[f"trace-{rank.rank}.csv.xz"] = lzma.compress(path.read_bytes(), preset=1)
+    return done
 
 
-def _wait(job: Supervised, reports: Reports, deadline: float, cancel: threading.Event) -> bool:
-    """Returns whether time ran out."""
-    while job.exit_code is None and not reports.complete():
-        if time.monotonic() > deadline or cancel.is_set():
-            return True
+def _follow(
+    spec: TrialSpec,
+    job: Supervised,
+    reports: Reports,
+    control: Control,
+    redact: Callable[[str], str] | None,
+) -> bool:
+    """Returns whether the job was cut short. Among several nodes, the driver says when to end."""
+    while job.exit_code is None:
+        state = control.state = reports.state()
+        if redact and (lines := job.output.new_lines()):
+            control.log.append(redact(lines))
+        if state.is_done and (spec.nodes == 1 or control.end.is_set()):
+            break
+        if control.end.is_set() or state.seconds > spec.timeout_seconds:
+            return not state.is_done
+        if state.has_seen_enough and spec.nodes == 1:
+            reports.ask_to_stop(stop_step([state], _STOP_DELAY_SECONDS))
+        if control.stop_step:
+            reports.ask_to_stop(control.stop_step)
         hooked = reports.hooked()
         if not hooked and job.has_loaded_torch() and not reports.hooked():
             break  # Nothing would stop this job before it saves.
@@ -88,22 +124,3 @@ def _wait(job: Supervised, reports: Reports, deadline: float, cancel: threading.
         while job.exit_code is None and (left := next_look - time.monotonic()) > 0:
             job.poll(left)
     return False
-
-
-def _summarise(spec: TrialSpec, ending: outcome.Ending, base_env: Mapping[str, str]) -> Finished:
-    known = secrets.named_secrets(base_env) | secrets.option_secrets(spec.command)
-    hidden = {f"SECRET_{n}": value for n, value in enumerate(known)} | spec.job_env
-    status, reason = outcome.classify(spec, ending)
-    log = secrets.redact(ending.log, hidden)
-    ranks = ending.ranks or (ending.reports[:1] if status == "ok" else [])
-    fields = set(RankResult.model_fields)
-    result = TrialResult(
-        name=spec.name,
-        config=spec.config,
-        status=status,
-        reason=secrets.redact(reason, hidden)[:_REASON_CHARACTERS],
-        ranks=[RankResult(**rank.model_dump(include=fields)) for rank in ranks],
-        node=socket.gethostname(),
-        log_tail="\n".join(log[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]),
-    )
-    return Finished(result, {"log.txt": log.encode()})

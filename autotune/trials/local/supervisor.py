@@ -14,6 +14,7 @@ import ctypes
 import io
 import json
 import os
+import runpy
 import select
 import shutil
 import signal
@@ -61,6 +62,27 @@ def _undo_worker_settings() -> None:
         Path("/proc/self/oom_score_adj").write_text("0")
 
 
+def _enter(request: dict[str, Any]) -> None:
+    """Between fork and exec. The folder is entered last, since a mount may lie over it."""
+    try:
+        program = Path(__file__).parents[1] / "protection" / "confine.py"
+        runpy.run_path(str(program))["confine"](request["plan"])
+        os.chdir(request["cwd"])
+    except OSError as error:
+        print(f"cannot start the command: {error}", file=sys.stderr, flush=True)
+        os._exit(_CANNOT_START)
+
+
+def _remove(folder: str) -> None:
+    """An overlay leaves folders that even their owner may not list."""
+    for parent, subfolders, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in subfolders):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _supervise(request: dict[str, Any]) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -68,7 +90,7 @@ def _supervise(request: dict[str, Any]) -> int:
     try:
         job = subprocess.Popen(
             request["argv"],
-            cwd=request["cwd"],
+            preexec_fn=lambda: _enter(request),
             env=request["env"],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,
@@ -101,7 +123,7 @@ def main() -> None:
         os.write(sys.stdout.fileno(), b"%d\n" % _supervise(request))
         sys.stdin.buffer.read()
     finally:
-        shutil.rmtree(request["scratch"], ignore_errors=True)
+        _remove(request["scratch"])
 
 
 if __name__ == "__main__":

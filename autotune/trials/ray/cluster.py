@@ -5,164 +5,201 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from autotune.errors import JobBroken
-from autotune.model.runs import TrialResult, TrialSpec
-from autotune.trials import machine
-from autotune.trials.local.runner import Finished
-from autotune.trials.ray import nodes
+from autotune.errors import BadInput, JobBroken
+from autotune.model.failure import Failure
+from autotune.model.runs import Progress, TrialResult, TrialSpec
+from autotune.trials import machine, protection
+from autotune.trials.local import finished
+from autotune.trials.ray import nodes as ray_nodes
+from autotune.trials.ray import sending, worker
 from autotune.trials.ray import session as ray_session
-from autotune.trials.ray.worker import Worker
-from autotune.trials.secrets import redact
+from autotune.trials.ray.crew import Crew, WorkerDied
 
 _ATTEMPTS = 3
-_POLL_SECONDS = 1.0
-_STOP_SECONDS = 10.0
+_POLL_SECONDS = 0.5
+
+Answer = TypeVar("Answer")
 
 
 @dataclass
 class _Batch:
     specs: deque[TrialSpec]
-    worker: Any = None
+    crew: Crew | None = None
     deaths: int = 0  # Of workers, during the trial at the front.
 
 
 class Cluster:
     """A private Ray on this machine, or the one at `address`. Use it in a `with` block."""
 
-    def __init__(self, address: str | None, gpus_per_trial: int) -> None:
+    def __init__(self, address: str | None, gpus_per_trial: int, nodes: int = 1) -> None:
+        if nodes > 1 and not address:
+            raise BadInput(f"`nodes: {nodes}` needs a Ray cluster. Name one with --ray-address.")
         self._address = address
-        self._gpus_per_trial = gpus_per_trial
-        self._stack = contextlib.ExitStack()
+        self._gpus_per_trial, self._nodes_per_trial = gpus_per_trial, nodes
+        self._session = contextlib.ExitStack()
         self._driver_env = None if address else dict(os.environ)
-        self._nodes: list[nodes.Node] = []
-        self._workers: list[Any] = []
-        self._idle: list[Any] = []
+        self._nodes: list[ray_nodes.Node] = []
+        self._idle: list[Crew] = []
+        self._running: dict[Crew, _Batch] = {}
+        self._has_folder = not address
+        self.sent: Path | None = None  # The folder that went to the nodes, if they lacked it.
         self.device_name = ""
         self.slots = 0
 
     def __enter__(self) -> Cluster:
         with contextlib.ExitStack() as stack:
             self._nodes = self._join(self._address, stack) if self._address else self._embed(stack)
-            stack.callback(lambda: self._dismiss(self._workers))
-            self._stack = stack.pop_all()
+            self._session = stack.pop_all()
         self.device_name = self._nodes[0].device_name
-        self.slots = sum(node.slots for node in self._nodes)
+        self.slots = ray_nodes.slots(self._nodes, self._nodes_per_trial)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        with self._session:
+            for crew in (*self._idle, *self._running):
+                crew.dismiss(wait=crew in self._running and self._has_room())
+
+    def check(self, spec: TrialSpec) -> str:
+        """Warns of files that the nodes cannot protect. Raises BadInput if no trial should run."""
+        if not self._address:
+            return protection.check(spec, os.environ)
+        self._provide_folder(spec)
+        answers = ray_nodes.ask_each(self._nodes, worker.check_protection, spec, self.sent)
+        if refusal := next((each for each in answers if isinstance(each, BadInput)), None):
+            raise refusal
+        return " ".join(dict.fromkeys(filter(None, answers)))
+
+    def on_worker(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """Calls it on a machine where trials run."""
+        if not self._address:
+            return function(*arguments)
+        return ray_nodes.ask_each(self._nodes[:1], function, *arguments)[0]
+
+    def stop_early(self, name: str) -> None:
+        """The trial reports what it has after one of its next steps."""
+        for crew in self._running:
+            crew.should_stop |= crew.spec.name == name
 
     def run(
-        self, batches: list[list[TrialSpec]], folder: Path
+        self,
+        batches: list[list[TrialSpec]],
+        folder: Path,
+        on_progress: Callable[[Progress], None] | None = None,
     ) -> Generator[TrialResult, None, None]:
         """Yields each result once its files are in `folder / spec.name`.
 
-        A batch runs in order on one worker's GPUs, and moves only if that worker dies. Its next
-        trial starts when the caller asks for the next result. Closing ends all running trials.
+        A batch runs in order on the same GPUs, and moves only if a worker dies. Its next trial
+        starts when the caller asks for the next result. Closing ends all running trials.
         """
-        import ray
-
         waiting = deque(_Batch(deque(specs)) for specs in batches if specs)
-        running: dict[Any, _Batch] = {}
+        if waiting:
+            self._provide_folder(waiting[0].specs[0])
         try:
-            while waiting or running:
-                while waiting and len(running) < self.slots:
+            while waiting or self._running:
+                while waiting and len(self._running) < self.slots:
                     batch = waiting.popleft()
-                    batch.worker = batch.worker or self._hire()
-                    running[batch.worker.run.remote(batch.specs[0])] = batch
-                ready, _ = ray.wait(list(running), timeout=_POLL_SECONDS)
-                if not ready and self._any_node_alive():
-                    continue
-                answer = (ready or list(running))[0]
-                batch = running.pop(answer)
-                finished = self._collect(batch, answer if ready else None)
+                    crew = batch.crew = batch.crew or self._hire()
+                    self._running[crew] = batch
+                    crew.start(batch.specs[0], folder / batch.specs[0].name / finished.LOG_FILE)
+                batch, done = self._next_end(on_progress)
+                if done:
+                    batch.specs.popleft()
+                    batch.deaths = 0
                 if batch.specs:
                     waiting.appendleft(batch)
-                elif batch.worker:
-                    self._release(batch.worker)
-                if finished:
-                    yield finished.store(folder)
+                elif batch.crew:
+                    self._release(batch.crew)
+                if done:
+                    yield done.store(folder)
         finally:
-            self._dismiss([batch.worker for batch in (*waiting, *running.values())])
+            crews = [batch.crew for batch in (*waiting, *self._running.values()) if batch.crew]
+            self._running = {}
+            for crew in crews:
+                crew.dismiss(wait=self._has_room())
 
-    def _collect(self, batch: _Batch, answer: Any) -> Finished | None:
-        """The front trial's end, or None if it is to be tried again. No answer: no node is left."""
+    def _next_end(
+        self, on_progress: Callable[[Progress], None] | None
+    ) -> tuple[_Batch, finished.Finished | None]:
+        """Waits for some trial to end. It has no result if it is to be tried again."""
         import ray
 
-        spec = batch.specs[0]
-        try:
-            finished = ray.get(answer) if answer else None
-        except ray.exceptions.RayTaskError as error:
-            cause = redact(str(error.cause), spec.job_env)
-            raise JobBroken(f"a worker could not run trial {spec.name}: {cause}") from error
-        except ray.exceptions.RayError:
-            finished = None
-        if finished is None:
-            self._dismiss([batch.worker])
-            batch.worker = None
-            batch.deaths += 1
-            if answer and batch.deaths < _ATTEMPTS:
-                return None
-            reason = f"Its worker died {_ATTEMPTS} times." if answer else "No Ray node is left."
-            lost = TrialResult(name=spec.name, config=spec.config, status="lost", reason=reason)
-            finished = Finished(lost, {"log.txt": f"{reason}\n".encode()})
-        batch.specs.popleft()
-        batch.deaths = 0
-        return finished
+        while True:
+            awaited = [answer for crew in self._running for answer in crew.awaited]
+            ready, _ = ray.wait(awaited, timeout=_POLL_SECONDS)
+            for crew in self._running:
+                try:
+                    if done := crew.collect(ready):
+                        return self._running.pop(crew), done
+                    if not ready and not self._has_room():
+                        raise WorkerDied
+                    progress = crew.follow()
+                except WorkerDied:
+                    return self._after_death(crew)
+                if on_progress:
+                    on_progress(progress)
 
-    def _embed(self, stack: contextlib.ExitStack) -> list[nodes.Node]:
+    def _after_death(self, crew: Crew) -> tuple[_Batch, finished.Finished | None]:
+        has_room = self._has_room()
+        crew.dismiss(wait=crew.has_started)
+        batch = self._running.pop(crew)
+        batch.crew = None
+        batch.deaths += 1
+        if has_room and batch.deaths < _ATTEMPTS:
+            return batch, None
+        reason = (
+            f"Its worker died {_ATTEMPTS} times." if has_room else "Too few Ray nodes are left."
+        )
+        return batch, finished.failed(crew.spec, Failure.of("lost", reason))
+
+    def _embed(self, stack: contextlib.ExitStack) -> list[ray_nodes.Node]:
         count = self._gpus_per_trial
-        gpus = nodes.local_choice(machine.visible_gpus(), count) if count else []
+        gpus = ray_nodes.local_choice(machine.visible_gpus(), count) if count else []
         slots = len(gpus) // count if count else 1
         stack.enter_context(ray_session.embedded(gpus, cpus=slots))
         import ray
 
-        return [nodes.Node(ray.nodes()[0]["NodeID"], gpus[0].name if gpus else "", slots)]
+        return [ray_nodes.Node(ray.nodes()[0]["NodeID"], gpus[0].name if gpus else "", slots)]
 
-    def _join(self, address: str, stack: contextlib.ExitStack) -> list[nodes.Node]:
+    def _join(self, address: str, stack: contextlib.ExitStack) -> list[ray_nodes.Node]:
         stack.enter_context(ray_session.connected(address))
-        return nodes.survey(self._gpus_per_trial)
+        found = ray_nodes.survey(self._gpus_per_trial)
+        if len(found) < self._nodes_per_trial:
+            raise JobBroken(
+                f"a trial needs {self._nodes_per_trial} nodes of one kind, and the Ray cluster has "
+                f"{len(found)}. Lower `nodes`, or add to the cluster."
+            )
+        return found
 
-    def _any_node_alive(self) -> bool:
-        import ray
+    def _provide_folder(self, spec: TrialSpec) -> None:
+        """Ray uploads only while it connects, so this connects again if it has to."""
+        if self._has_folder or not self._address:
+            return
+        root = sending.root_of(spec)
+        folders = [root, Path(spec.cwd)]
+        theirs = ray_nodes.ask_each(self._nodes, sending.signature, folders)
+        if any(each != sending.signature(folders) for each in theirs):
+            self._session.close()
+            parcel = self._session.enter_context(sending.runtime_env(root))
+            self._session.enter_context(ray_session.connected(self._address, parcel))
+            self.sent = root
+        self._has_folder = True
 
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        return any(node.id in alive for node in self._nodes)
+    def _has_room(self) -> bool:
+        return ray_nodes.count_alive(self._nodes) >= self._nodes_per_trial
 
-    def _hire(self) -> Any:
-        import ray
-
+    def _hire(self) -> Crew:
         if self._idle:
             return self._idle.pop()
-        options = {
-            "num_cpus": 1,
-            "num_gpus": self._gpus_per_trial,
-            "max_concurrency": 2,
-            "label_selector": nodes.selector([node.id for node in self._nodes]),
-        }
-        self._workers.append(ray.remote(**options)(Worker).remote(self._driver_env))
-        return self._workers[-1]
+        where = ray_nodes.selector([node.id for node in self._nodes])
+        return Crew(self._nodes_per_trial, self._gpus_per_trial, where, self._driver_env, self.sent)
 
-    def _release(self, worker: Any) -> None:
+    def _release(self, crew: Crew) -> None:
         if self._address:  # Others may be waiting for its GPUs.
-            self._dismiss([worker])
+            crew.dismiss(wait=False)
         else:
-            self._idle.append(worker)
-
-    def _dismiss(self, workers: list[Any]) -> None:
-        import ray
-
-        leaving = [worker for worker in self._workers if any(worker is w for w in workers)]
-        if not leaving:
-            return
-        self._workers = [w for w in self._workers if all(w is not gone for gone in leaving)]
-        if self._any_node_alive():
-            stops = [worker.stop.remote() for worker in leaving]
-            ray.wait(stops, num_returns=len(stops), timeout=_STOP_SECONDS)
-        for worker in leaving:
-            ray.kill(worker)
+            self._idle.append(crew)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import autotune
 from autotune.errors import JobBroken
 from autotune.trials import machine
 from autotune.trials.ray import worker
+from autotune.trials.secrets import redact
 
 _SURVEY_SECONDS = 120
 _TYPE_RESOURCE = "accelerator_type:"
@@ -62,6 +64,39 @@ def survey(gpus_per_trial: int) -> list[Node]:
     room = Counter(node.device_name for node in nodes for _ in range(node.slots))
     chosen = max(sorted(room), key=room.__getitem__)
     return [node for node in nodes if node.device_name == chosen]
+
+
+def ask_each(nodes: list[Node], function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    import ray
+
+    task = ray.remote(num_cpus=0, max_retries=0)(_call)
+    asked = [task.options(label_selector=selector([node.id])) for node in nodes]
+    try:
+        answers = [each.remote(function, *arguments) for each in asked]
+        return ray.get(answers, timeout=_SURVEY_SECONDS)
+    except ray.exceptions.RayError as error:
+        cause = redact(str(error).strip().splitlines()[-1])
+        raise JobBroken(f"a node of the Ray cluster did not answer: {cause}") from error
+
+
+def count_alive(nodes: list[Node]) -> int:
+    import ray
+
+    return len({node["NodeID"] for node in ray.nodes() if node["Alive"]} & {n.id for n in nodes})
+
+
+def slots(nodes: list[Node], nodes_per_trial: int) -> int:
+    """How many trials fit at once, each on different nodes."""
+    most = sum(node.slots for node in nodes) // nodes_per_trial
+    return max(
+        count
+        for count in range(most + 1)
+        if sum(min(node.slots, count) for node in nodes) >= count * nodes_per_trial
+    )
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 def selector(node_ids: list[str]) -> dict[str, str]:

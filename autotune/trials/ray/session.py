@@ -11,8 +11,10 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from autotune.errors import BadInput, JobBroken
@@ -42,39 +44,47 @@ def embedded(gpus: list[machine.Gpu], cpus: int) -> Iterator[None]:
     variables = {**LOOPBACK, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     if gpus and gpus != machine.visible_gpus():
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in gpus)
-    with short_temp_folder() as folder, variables_set(variables), _head_outlives_sigterm():
-        forbid_api_server()
-        with _session(
+    with (
+        short_temp_folder() as folder,
+        variables_set(variables),
+        _session(
             "cannot start Ray",
+            _quiet_head,
             address="local",
             include_dashboard=False,
             num_cpus=cpus,
             num_gpus=len(gpus),
             object_store_memory=_OBJECT_STORE_BYTES,
             _temp_dir=folder,
-        ):
-            yield
-
-
-@contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
-    problem = f"cannot connect to Ray at {redact(address)}"
-    on_loopback = address != "auto" and _reach(address, problem).startswith("127.")
-    with variables_set(LOOPBACK if on_loopback else QUIET), _session(problem, address=address):
+        ),
+    ):
         yield
 
 
-def forbid_api_server() -> None:
+@contextlib.contextmanager
+def connected(address: str, runtime_env: dict[str, Any] | None = None) -> Iterator[None]:
+    problem = f"cannot connect to Ray at {redact(address)}"
+    on_loopback = address != "auto" and _reach(address, problem).startswith("127.")
+    if runtime_env:
+        problem = "cannot send the job's folder to the Ray cluster, whose nodes lack it"
+    with (
+        variables_set(LOOPBACK if on_loopback else QUIET),
+        _session(problem, contextlib.nullcontext, address=address, runtime_env=runtime_env),
+    ):
+        yield
+
+
+def without_api_server() -> AbstractContextManager[object]:
     """Even with the dashboard off, Ray starts a process that asks cloud metadata addresses."""
     from ray._private.node import Node
 
     if not hasattr(Node, "start_api_server"):
         raise JobBroken("this version of Ray cannot be kept off the network. Install Ray 2.61.")
-    Node.start_api_server = lambda *_, **__: None
+    return patch.object(Node, "start_api_server", lambda *_, **__: None)
 
 
 @contextlib.contextmanager
-def _head_outlives_sigterm() -> Iterator[None]:
+def _quiet_head() -> Iterator[None]:
     """`timeout` and schedulers signal Ray's processes too, and our clean-up needs its head."""
     from ray._private.node import Node
 
@@ -87,11 +97,8 @@ def _head_outlives_sigterm() -> Iterator[None]:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    Node.start_gcs_server = start_blocked
-    try:
+    with without_api_server(), patch.object(Node, "start_gcs_server", start_blocked):
         yield
-    finally:
-        Node.start_gcs_server = start
 
 
 @contextlib.contextmanager
@@ -122,31 +129,40 @@ def _reach(address: str, problem: str) -> str:
 
 
 @contextlib.contextmanager
-def _session(problem: str, **options: Any) -> Iterator[None]:
+def _session(
+    problem: str, while_starting: Callable[[], AbstractContextManager[None]], **options: Any
+) -> Iterator[None]:
     import ray
 
     if ray.is_initialized():
         raise JobBroken("this process already uses Ray. Call `ray.shutdown()` before a search.")
-    _reread_environment()
-    ray._private.worker._worker_logs_enabled = False  # Or a node's death is told on our stdout.
     on_terminate = signal.getsignal(signal.SIGTERM)
-    try:
+    with _as_if_just_imported(), contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
             # Workers import from the folder Ray starts in, where an `autotune` would shadow ours.
-            with contextlib.chdir("/"):
+            with contextlib.chdir("/"), while_starting():
                 ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             raise JobBroken(redact(f"{problem}: {error}")) from error
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray installs its own.
         yield
-    finally:
-        ray.shutdown()
 
 
-def _reread_environment() -> None:
+@contextlib.contextmanager
+def _as_if_just_imported() -> Iterator[None]:
     """Ray keeps what it read at its import, or for an earlier session of this process."""
-    from ray._private import authentication_test_utils, ray_constants
+    from ray._private import authentication_test_utils, ray_constants, worker
 
-    ray_constants.ENABLE_RAY_CLUSTER = os.environ.get(_BEYOND_LOOPBACK) not in ("0", "false")
+    beyond_loopback = os.environ.get(_BEYOND_LOOPBACK) not in ("0", "false")
     authentication_test_utils.reset_auth_token_state()
+    try:
+        with (
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", beyond_loopback),
+            # Or a node's death is told on our standard output.
+            patch.object(worker, "_worker_logs_enabled", False, create=True),
+        ):
+            yield
+    finally:
+        authentication_test_utils.reset_auth_token_state()

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
+from pathlib import Path
 
 import autotune
+from autotune.errors import BadInput
 from autotune.model.runs import TrialSpec
-from autotune.trials import machine
+from autotune.runtime.probe import ports
+from autotune.trials import machine, protection
 from autotune.trials.local import environment, runner
+from autotune.trials.local.control import Control, Meeting, State
+from autotune.trials.local.finished import Finished
+from autotune.trials.ray import sending
 
 
 def describe_node() -> tuple[str, str]:
@@ -17,24 +23,58 @@ def describe_node() -> tuple[str, str]:
     return autotune.__version__, " + ".join(names)
 
 
-class Worker:
-    """An actor that holds its GPUs from one trial to the next. `stop` needs a second thread."""
+def check_protection(spec: TrialSpec, sent: Path | None) -> str | BadInput:
+    """An error is returned, since Ray would wrap it in one of its own."""
+    try:
+        return protection.check(sending.as_received(spec, sent), environment.without_ray())
+    except BadInput as error:
+        return error
 
-    def __init__(self, driver_env: dict[str, str] | None) -> None:
+
+class Worker:
+    """An actor that holds its GPUs from one trial to the next. `run` takes one of its threads."""
+
+    def __init__(self, driver_env: dict[str, str] | None, sent: Path | None) -> None:
         """An embedded Ray passes the environment as the user had it. It never leaves the host."""
         self._driver_env = driver_env
-        self._cancel = threading.Event()
+        self._sent = sent
+        self._controls: dict[int, Control] = {}  # By attempt, since calls may overtake each other.
+        self._is_leaving = False
         self._busy = threading.Lock()
 
-    def run(self, spec: TrialSpec) -> runner.Finished:
+    def meeting_point(self) -> tuple[str, int]:
+        import ray
+
+        return ray.util.get_node_ip_address(), ports.free_port()
+
+    def run(
+        self, attempt: int, spec: TrialSpec, node_rank: int, point: tuple[str, int] | None
+    ) -> Finished | None:
         env = environment.without_ray() if self._driver_env is None else dict(self._driver_env)
         if spec.gpus and environment.VISIBLE_DEVICES in os.environ:
             env[environment.VISIBLE_DEVICES] = os.environ[environment.VISIBLE_DEVICES]
+        meeting = Meeting(spec.nodes, node_rank, *point) if point else None
         with self._busy:
-            return runner.execute(spec, env, self._cancel)
+            control = self._control(attempt)
+            if self._is_leaving:
+                return None
+            return runner.execute(sending.as_received(spec, self._sent), env, control, meeting)
+
+    def look(self, attempt: int, stop_step: int | None, end: bool) -> tuple[State, str]:
+        """Passes on the driver's wishes. Returns the state, and what the job has printed since."""
+        control = self._control(attempt)
+        control.stop_step = stop_step
+        if end:
+            control.end.set()
+        return control.state, control.take_log()
 
     def stop(self) -> None:
         """Returns when the running trial's processes are gone."""
-        self._cancel.set()
+        self._is_leaving = True
+        for control in list(self._controls.values()):
+            control.end.set()
         with self._busy:
             pass
+
+    def _control(self, attempt: int) -> Control:
+        return self._controls.setdefault(attempt, Control())

@@ -1,0 +1,67 @@
+"""Keeps a process on its trial's GPUs, and under its memory limit."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import re
+from typing import Any
+
+from autotune.runtime.patching import call_before
+
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
+
+
+def keep_to(own: list[str]) -> None:
+    """DeepSpeed's launcher, like many scripts, counts GPUs from 0 whichever it was given."""
+    named = [entry.strip() for entry in os.environ.get(VISIBLE_DEVICES, "").split(",")]
+    numbers = {str(number): device for number, device in enumerate(own)}
+    if own and VISIBLE_DEVICES not in os.environ:
+        os.environ[VISIBLE_DEVICES] = ",".join(own)
+    elif not set(named) <= set(own) and set(named) <= numbers.keys():
+        os.environ[VISIBLE_DEVICES] = ",".join(numbers[entry] for entry in named)
+
+
+class MemoryCap:
+    """Create it while CUDA initialises. The job may lower the cap, but not raise it.
+
+    Capping a card opens a context on it, which takes memory from whoever works there. So one rank
+    of several caps only the cards that it turns to.
+    """
+
+    def __init__(self, torch: Any, limit_bytes: int) -> None:
+        self._cuda = torch.cuda
+        self._limit_bytes = limit_bytes
+        self._capped: set[int] = set()
+        self._set_fraction = torch._C._cuda_setMemoryFraction
+        torch._C._cuda_setMemoryFraction = self._cap
+        for name in ("_cuda_setDevice", "_accelerator_setDeviceIndex"):
+            call_before(torch._C, name, self.cover)
+        for device in _first_devices(torch.cuda.device_count()):
+            self.cover(device)
+
+    def cover(self, device: int) -> None:
+        if device not in self._capped and 0 <= device < self._cuda.device_count():
+            self._cap(_configured_fraction(), device)
+
+    def _cap(self, fraction: float, device: int) -> None:
+        self._capped.add(device)
+        card_bytes = self._cuda.get_device_properties(device).total_memory
+        with self._cuda.device(device):
+            self._set_fraction(min(fraction, self._limit_bytes / card_bytes), device)
+
+
+def _first_devices(count: int) -> list[int]:
+    rank = next(filter(str.isdigit, (os.environ.get(name, "") for name in _LOCAL_RANKS)), None)
+    if rank is not None:
+        return [int(rank) % count]
+    is_spawned = multiprocessing.parent_process() is not None
+    return [] if is_spawned and count > 1 else list(range(count))
+
+
+def _configured_fraction() -> float:
+    text = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", os.environ.get("PYTORCH_ALLOC_CONF", ""))
+    found = re.search(r"per_process_memory_fraction\s*:([^,]+)", text)
+    return float(found[1]) if found else 1.0

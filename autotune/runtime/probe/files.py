@@ -1,0 +1,70 @@
+"""What a process knows of the job's files: which it imported, and which it may not change."""
+
+# ruff: noqa: PTH112, PTH113, PTH114 (These are the job's own paths, of any type.)
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+import shutil
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_DENIALS = (errno.EACCES, errno.EROFS, errno.EXDEV, errno.EBUSY)
+_DENIAL_WORDS = re.compile("|".join([*map(os.strerror, _DENIALS), "cannot be opened"]))
+
+
+def own_modules() -> list[str]:
+    """The files of the imported modules that no package manager installed."""
+    theirs = (f"{Path(os.__file__).parent}/", f"{Path(__file__).parents[2]}/")
+    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
+    names = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    files = (name for name in names if isinstance(name, str) and name.startswith("/"))
+    return [name for name in files if not name.startswith(theirs) and "-packages/" not in name]
+
+
+def denied_file(error: BaseException) -> str:
+    """The file that `error` is a refusal to change. Writers in native code do not name it."""
+    if isinstance(error, OSError) and error.errno in _DENIALS and error.filename:
+        return os.path.realpath(os.fsdecode(error.filename2 or error.filename))
+    if _DENIAL_WORDS.search(str(error)):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            for value in frame.f_locals.values() if frame.f_code.co_name != "<module>" else ():
+                if isinstance(value, (str, Path)) and _is_denied(value):
+                    return os.path.realpath(value)
+    return denied_file(error.__cause__) if error.__cause__ else ""
+
+
+def _is_denied(path: str | Path) -> bool:
+    try:
+        if os.path.isfile(path):
+            os.close(os.open(path, os.O_WRONLY))
+    except OSError as error:
+        return error.errno in _DENIALS
+    return False
+
+
+def let_folders_be_renamed() -> None:
+    """An overlay without privileges refuses to rename an older folder, so this copies it."""
+
+    def moving(rename: Any) -> Any:
+        @functools.wraps(rename)
+        def move(src: Any, dst: Any, **relative_to: Any) -> None:
+            try:
+                rename(src, dst, **relative_to)
+            except OSError as error:
+                is_folder = os.path.isdir(src) and not os.path.islink(src)
+                if error.errno != errno.EXDEV or relative_to or not is_folder:
+                    raise
+                if os.path.ismount(src):
+                    raise
+                shutil.copytree(src, dst, symlinks=True, dirs_exist_ok=True)
+                shutil.rmtree(src)
+
+        return move
+
+    os.rename, os.replace = moving(os.rename), moving(os.replace)
