@@ -23,6 +23,7 @@ from autotune.runtime.probe import devices, figures, files, ports, readback
 from autotune.runtime.probe.channel import Channel
 from autotune.runtime.probe.losses import Losses, watch_backward
 from autotune.runtime.probe.meter import Meter
+from autotune.runtime.probe.phases import Phases
 from autotune.runtime.probe.recorder import Recorder
 from autotune.runtime.probe.steps import StepCounter, watch_optimizers
 from autotune.runtime.probe.timeline import Timeline, fullest
@@ -62,6 +63,8 @@ class Probe:
         self._cap: devices.MemoryCap | None = None
         self._modules = files.own_modules()  # By the exit, the main script has lost its name.
         self._begin()
+        is_recording = settings["mode"] in ("record", "survey")
+        self._phases = Phases(torch, lambda: self._counter.count) if is_recording else None
         watch_optimizers(torch, self._on_update)
         watch_backward(torch, lambda tensors: self._losses.see(tensors))
         torch.cuda._lazy_call(self._on_cuda_init)
@@ -71,7 +74,7 @@ class Probe:
     def _begin(self) -> None:
         torch, settings = self._torch, self._settings
         self._steps = settings["steps"]
-        self._counter = StepCounter()
+        self._counter: StepCounter = StepCounter()
         self._timeline = Timeline(torch)
         self._losses: Losses = Losses(torch)
         self._turns = self._inspector = None
@@ -91,8 +94,8 @@ class Probe:
             self._turns.begin()
         if self._settings["memory_limit_bytes"]:
             self._cap = devices.MemoryCap(torch, self._settings["memory_limit_bytes"])
-        if mode in ("record", "survey") and readback.keeps_history(torch):
-            self._recorder = Recorder(torch, self._meter, with_sources=mode == "record")
+        if self._phases and readback.keeps_history(torch):
+            self._recorder = Recorder(torch, self._meter, self._phases, mode == "record")
 
     def _report_at_exit_of_fork(self) -> None:
         """A process that multiprocessing forked skips `atexit`."""

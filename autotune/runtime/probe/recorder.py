@@ -10,6 +10,7 @@ from typing import Any
 from autotune.runtime.patching import call_before
 from autotune.runtime.probe import history
 from autotune.runtime.probe.meter import Meter, Reading
+from autotune.runtime.probe.phases import Phases
 
 # Torch keeps three entries a block, and grows the buffer only as it fills.
 _MAX_ENTRIES = 30_000_000
@@ -18,8 +19,9 @@ _MAX_ENTRIES = 30_000_000
 class Recorder:
     """Create it while CUDA initialises, so that the history starts at the first allocation."""
 
-    def __init__(self, torch: Any, meter: Meter, with_sources: bool) -> None:
+    def __init__(self, torch: Any, meter: Meter, phases: Phases, with_sources: bool) -> None:
         self._torch = torch
+        self._phases = phases
         self._emptied_at: list[dict[int, Any]] = []
         # Python stacks at allocations cost microseconds; C++ stacks would distort the step times.
         context = "alloc" if with_sources else None
@@ -60,6 +62,7 @@ class Recorder:
             "card_bytes": record["card_bytes"],
             "config": record["served_by"],
             "peak_reserved_bytes": record["peak_reserved_bytes"],
+            **self._phases.facts(),
         }
         emptied = [history.Mark(at[device].calls, "e") for at in self._emptied_at if device in at]
         folders = (f"{Path(self._torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
