@@ -1,12 +1,16 @@
 """What only a GPU shows. Each test is one or two small torch processes."""
 
 import lzma
+import subprocess
+import sys
 
 import pytest
 from trial_jobs import ranks_of, run_script
 
 from autotune import configs, traces
+from autotune.model.runs import Turn
 from autotune.replay import replay
+from autotune.trials.protection import shield
 
 pytestmark = pytest.mark.gpu
 
@@ -52,7 +56,7 @@ def test_a_recording_replays_to_its_peak_and_matches_a_timed_run_under_vmm(tmp_p
     predicted = replay(trace, configs.parse("backend:vmm")).peak_reserved_bytes
     assert predicted == pytest.approx(timed.peak_reserved_bytes, rel=0.001)
     assert timed.served_by == "backend:vmm"
-    assert timed.request_hash == recorded.request_hash != ""
+    assert timed.requested_bytes_per_step[1:] == recorded.requested_bytes_per_step[1:] != []
     assert len(timed.allocator_seconds_per_step) == len(timed.step_seconds) == 6
     printed = [line.split() for line in result.log_tail.splitlines() if line.startswith("plain")]
     assert timed.losses == pytest.approx([float(words[2]) for words in printed])
@@ -126,7 +130,71 @@ while True:
     assert rank.inspection.pageable_download_bytes_per_step == 4 * MIB
 
 
-def test_sharing_a_tensor_is_unsupported_under_the_bundled_allocator(tmp_path):
-    script = MARKED + "block(4).untyped_storage()._share_cuda_()"
-    result = run_script(tmp_path, script, gpus=1, config="backend:vmm")
-    assert result.status == "unsupported", result
+@pytest.mark.parametrize(("keep_caches", "method"), [(True, "overlay"), (False, "landlock")])
+def test_each_turn_is_served_by_its_allocator(tmp_path, monkeypatch, keep_caches, method):
+    """The driver tells them apart by the size of the mapping that holds a tensor's start."""
+    script = """
+import ctypes, time
+driver, size, wait = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), torch.cuda.synchronize
+torch.cuda.synchronize = lambda *device: time.sleep(1) or wait(*device)  # Makes a switch slow.
+weights = block(1).fill_(7)
+while True:
+    tensor = block(200).fill_(1)
+    driver.cuMemGetAddressRange_v2(None, ctypes.byref(size), ctypes.c_uint64(tensor.data_ptr()))
+    print(size.value >> 20, weights[0].item())
+    del tensor
+    mark_step()
+"""
+    if shield.works(method):
+        monkeypatch.setattr(shield, "best_method", lambda: method)
+    vmm = configs.parse("backend:vmm,page_size:8MiB").text
+    mapping_mib = {configs.DEFAULT: 200, configs.EXPANDABLE: 20, vmm: 8}
+    order = [configs.EXPANDABLE, vmm, configs.DEFAULT, configs.EXPANDABLE, vmm]
+    fields = {"config": order[0], "turns": [Turn(config=config, steps=2) for config in order]}
+    fields |= {"keep_caches": keep_caches, "writable": [], "gpus": 1, "steps": 10}
+    result = run_script(tmp_path, MARKED + script, **fields)
+    [rank] = ranks_of(result)
+    assert rank.config_per_step == [config for config in order for _ in range(2)]
+    assert result.log_tail.splitlines()[-10:] == [
+        f"{mapping_mib[c]} 7" for c in rank.config_per_step
+    ]
+    assert rank.grew_per_step == [True, False] * 4 + [not keep_caches, False]
+    assert sum(rank.step_seconds[1:]) < 4  # No step holds a switch.
+    assert rank.turns_problem == ""
+
+
+@pytest.mark.parametrize("config", [ASYNC, "backend:vmm"])
+def test_a_graphs_memory_counts_under_every_backend_and_rules_out_turns(tmp_path, config):
+    script = """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    block(1024).fill_(1)
+while True:
+    graph.replay()
+    mark_step()
+"""
+    [rank] = ranks_of(run_script(tmp_path, MARKED + script, gpus=1, config=config))
+    assert 1024 * MIB <= rank.peak_reserved_bytes < 1200 * MIB
+    assert "CUDA graphs" in rank.turns_problem
+
+
+def test_the_users_own_fraction_is_not_raised_to_the_limit(tmp_path):
+    config = "backend:native,per_process_memory_fraction:0.001"
+    limits = {"gpus": 1, "memory_limit_bytes": 4096 * MIB}
+    result = run_script(tmp_path, MARKED + "block(1024); mark_step()", config=config, **limits)
+    assert result.status == "oom", result
+
+
+def test_a_neighbour_is_named(tmp_path):
+    hold = """
+kept = block(torch.cuda.mem_get_info()[1] // 10 >> 20)
+print(flush=True)
+input()
+"""
+    greedy = "block(torch.cuda.mem_get_info()[1] * 95 // 100 >> 20)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", MARKED + hold], **pipes) as neighbour:
+        neighbour.stdout.readline()
+        result = run_script(tmp_path, MARKED + greedy, gpus=1)
+        neighbour.communicate(b"\n")
+    assert (result.failure.kind, result.failure.scope) == ("neighbour", "run"), result

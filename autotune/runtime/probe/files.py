@@ -14,17 +14,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_GENERATED = ("torch.", "_remote_module_", "transformers_modules")
 _DENIALS = (errno.EACCES, errno.EROFS, errno.EXDEV, errno.EBUSY)
 _DENIAL_WORDS = re.compile("|".join([*map(os.strerror, _DENIALS), "cannot be opened"]))
 
 
 def own_modules() -> list[str]:
-    """The files of the imported modules that no package manager installed."""
+    """The source files of the imported modules that were neither installed nor generated."""
     theirs = (f"{Path(os.__file__).parent}/", f"{Path(__file__).parents[2]}/")
-    modules = (each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType))
-    names = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    files = (name for name in names if isinstance(name, str) and name.startswith("/"))
-    return [name for name in files if not name.startswith(theirs) and "-packages/" not in name]
+    files = (
+        object.__getattribute__(module, "__dict__").get("__file__")  # Lazy modules stay asleep.
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), ModuleType) and not name.startswith(_GENERATED)
+    )
+    sources = (name for name in files if isinstance(name, str) and name.endswith(".py"))
+    own = (name for name in sources if not name.startswith(theirs) and "-packages/" not in name)
+    return list(map(os.path.abspath, own))
 
 
 def denied_file(error: BaseException) -> str:
