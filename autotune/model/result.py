@@ -136,6 +136,31 @@ class Apply(BaseModel):
     commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
 
 
+class TriedPoint(Judged):
+    """One choice of the job's parameters, as it ran under `config`.
+
+    The pick is `accepted`. Today's point is `baseline`, unless it is the pick or failed.
+    """
+
+    label: str
+    samples_per_step: float
+    # The peak under the allocator that needs least, by replay, plus `headroom_bytes`.
+    needed_bytes: int | None = None
+    headroom_bytes: int | None = None
+    stopped_early: bool = False  # It was hopeless, so its figures rest on a few steps.
+
+
+class Tuning(BaseModel):
+    """The search over the job's parameters. On the CPU it has no memory figures."""
+
+    speedup: Ratio | None  # The pick's samples per second over today's. Above 1 is faster.
+    points: list[TriedPoint]
+    front: list[TriedPoint]  # By rising memory and speed, past the limit too.
+    largest: TriedPoint | None  # Of those that were tried and fit, by memory.
+    limit_bytes: int | None
+    points_in_all: int
+
+
 class Tracking(BaseModel):
     tracking_uri: str = ""  # Without its password.
     run_id: str | None = None  # None until the server has been reached.
@@ -172,6 +197,7 @@ class SearchResult(BaseModel):
 
     traces: list[str] = []  # One per rank, the worst first. Relative to the run folder.
     diagnosis: dict[str, Any] = {}
+    tuning: Tuning | None = None  # Only for a job with `parameters`.
     trials: list[Trial] = []
     knobs: list[KnobEffect] = []
     configs_screened: int = 0

@@ -1,0 +1,30 @@
+"""A job's parameters as results show them."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+
+from autotune.model.candidate import Parameters
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{1,15})?")
+
+
+def typed(point: Parameters) -> dict[str, str | int | float]:
+    return {name: _typed(text) for name, text in point}
+
+
+def _typed(text: str) -> str | int | float:
+    """A number becomes one, unless that would change how it is written."""
+    value = json.loads(text) if _NUMBER.fullmatch(text) else text
+    return value if str(value) == text else text
+
+
+def label(point: Parameters, names: Collection[str] = ()) -> str:
+    """Such as `batch=8 checkpointing=""`. With `names`, only those."""
+    shown = ((name, text) for name, text in point if name in names or not names)
+    return " ".join(
+        f"{name}={text if re.fullmatch(r'[-+.:/_A-Za-z0-9]+', text) else json.dumps(text)}"
+        for name, text in shown
+    )
