@@ -16,7 +16,7 @@ from autotune.errors import NothingFits
 from autotune.units import parse_size
 
 if TYPE_CHECKING:
-    from autotune.diagnosis import Diagnosis
+    from autotune.diagnosis import Answer
     from autotune.model.result import SearchResult
     from autotune.search.verifying import Verification
 
@@ -52,15 +52,16 @@ def replay(
     from autotune.doctor import prices
 
     loaded = traces.load(Path(trace))
-    parsed = configs.parse(config, loaded.torch_version)
+    parsed = configs.parse(config, loaded.stated_torch)
     return replaying.replay(loaded, parsed, _bytes(capacity), prices.load())
 
 
-def diagnose(trace: str | Path, capacity: str | int | None = None) -> Diagnosis:
-    from autotune import diagnosis
+def diagnose(trace: str | Path, capacity: str | int | None = None) -> Answer:
+    """A `Diagnosis` for a trace or a snapshot, and a `Brief` for a log or health lines."""
+    from autotune.diagnosis.inputs import Reader
+    from autotune.doctor import prices
 
-    loaded = traces.load(Path(trace), need_history=False)
-    return diagnosis.diagnose(loaded, capacity_bytes=_bytes(capacity))
+    return Reader(_bytes(capacity), prices=prices.load()).answer(Path(trace))
 
 
 def verify(

@@ -17,10 +17,21 @@ import typer
 from autotune import __version__
 from autotune.errors import AutotuneError, JobBroken
 
-COMMANDS = ("search", "init", "diagnose", "replay", "run", "verify", "export", "ui", "doctor")
+COMMANDS = (
+    "search",
+    "init",
+    "diagnose",
+    "record",
+    "replay",
+    "run",
+    "verify",
+    "export",
+    "ui",
+    "doctor",
+)
 
 # Everything after the first plain word belongs to the user's command.
-_TAKES_A_COMMAND = {"init": {"allow_interspersed_args": False}}
+_TAKES_A_COMMAND = {name: {"allow_interspersed_args": False} for name in ("init", "record")}
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,107 +3,90 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autotune import configs
-from autotune.diagnosis import causes, growth
+from autotune.diagnosis import causes, failure, growth, peaks, uses
+from autotune.diagnosis.card import Card
 from autotune.diagnosis.lifetimes import Lifetimes
-from autotune.diagnosis.records import Diagnosis, Prediction, Split
-from autotune.errors import BadInput
-from autotune.replay import USUAL_CONFIGS, replay
+from autotune.diagnosis.records import Diagnosis
+from autotune.diagnosis.steps import Steps
 from autotune.traces import Trace
 from autotune.units import format_size
 
-# The CUDA context and libraries took this much of an H200, outside every allocator.
-_CONTEXT_BYTES = 768 << 20
-
 
 def diagnose(
-    trace: Trace, inspection: Mapping[str, Any] | None = None, capacity_bytes: int | None = None
+    trace: Trace,
+    inspection: Mapping[str, Any] | None = None,
+    capacity_bytes: int | None = None,
+    prices: Mapping[str, float] | None = None,
 ) -> Diagnosis:
-    """`inspection` is a dumped `trials.records.Inspection`. `capacity_bytes` replaces the card."""
+    """`inspection` is a dumped `Inspection` record. `capacity_bytes` replaces the card."""
     lifetimes = Lifetimes(trace)
-    available_bytes = capacity_bytes or _available_bytes(trace)
-    recorded = _recorded_config(trace)
-    compared = [configs.parse(text) for text in USUAL_CONFIGS if trace.events]
-    replays = {config: replay(trace, config) for config in dict.fromkeys([recorded, *compared])}
-    predictions = [
-        Prediction(
-            config.text, replays[config].peak_reserved_bytes, replays[config].predicted_slowdown
-        )
-        for config in compared
-    ]
-
-    requested_bytes = trace.peak_requested_bytes
-    measured = (trace.recorded_reserved_bytes or -1) >= requested_bytes
-    reserved_bytes = replays[recorded].peak_reserved_bytes
-    reserved_bytes = max(
-        (measured and trace.recorded_reserved_bytes) or reserved_bytes, requested_bytes
-    )
-    gain_bytes = reserved_bytes - requested_bytes
-    pending_bytes = lifetimes.pending_at_peak_bytes
-    rounding_bytes = min(replays[recorded].rounding_bytes, gain_bytes)
-    split = Split(
-        requested_bytes - pending_bytes, pending_bytes, rounding_bytes, gain_bytes - rounding_bytes
-    )
-
+    steps = Steps(trace, lifetimes)
+    card = Card(trace, lifetimes, capacity_bytes, prices)
+    kept_away = [] if capacity_bytes else failure.kept_from_the_job(trace)
+    outside = peaks.outside_steps(trace, lifetimes, steps)
     findings = [
-        *growth.findings(lifetimes, inspection or {}, available_bytes),
-        causes.card_full(trace, lifetimes, available_bytes),
+        *kept_away,
+        *growth.findings(lifetimes, inspection or {}, card.available_bytes),
+        outside,
+        None if kept_away else causes.card_full(lifetimes, card, outside),
         causes.pending_frees(trace, lifetimes),
-        causes.fragmentation(trace, lifetimes, reserved_bytes, predictions)
-        if trace.events
-        else causes.no_history(split),
-        causes.out_of_memory(trace),
+        causes.fragmentation(trace, lifetimes, card),
+        causes.no_history(trace, card),
+        failure.out_of_memory(trace, card),
+        peaks.varying(steps, card),
+        causes.flushes(trace, card),
         causes.pageable_transfers(trace, inspection or {}),
     ]
-    max_gain = gain_bytes / max(reserved_bytes, 1)
+    lowest_bytes = min((one.peak_reserved_bytes for one in card.predictions), default=None)
+    winnable_bytes = (
+        0 if card.missing_bytes or not lowest_bytes else card.reserved_bytes - lowest_bytes
+    )
     return Diagnosis(
-        summary=_summary(trace, reserved_bytes, max_gain),
+        summary=_summary(trace, card),
         findings=[finding for finding in findings if finding],
-        config=recorded.text,
+        available_bytes=card.available_bytes,
+        missing_bytes=card.missing_bytes,
+        winnable_bytes=max(winnable_bytes, 0, *(f.figures["winnable_bytes"] for f in kept_away)),
+        config=card.config.text,
         device=trace.device_name,
-        evidence="measured" if measured else "predicted",
-        peak_requested_bytes=requested_bytes,
-        peak_reserved_bytes=reserved_bytes,
-        available_bytes=available_bytes,
-        split=split,
-        max_gain_bytes=gain_bytes,
-        max_gain=max_gain,
-        predictions=predictions,
+        evidence="measured" if card.is_measured else "predicted",
+        peak_requested_bytes=trace.peak_requested_bytes,
+        peak_reserved_bytes=card.reserved_bytes,
+        split=card.split,
+        max_gain_bytes=card.unused_bytes,
+        max_gain=card.unused_bytes / max(card.reserved_bytes, 1),
+        predictions=card.predictions,
         largest_at_peak=lifetimes.at_peak(),
         temporaries=lifetimes.temporaries(),
         steps=trace.steps,
         inspection=dict(inspection) if inspection else None,
+        uses=uses.at_peak(lifetimes, steps),
+        seen=peaks.seen(trace, steps),
     )
 
 
-def _summary(trace: Trace, reserved_bytes: int, max_gain: float) -> str:
-    held = f"Tensors hold {format_size(trace.peak_requested_bytes)}"
-    if not trace.events:
-        return f"{held} of the {format_size(reserved_bytes)} reserved at this moment."
-    summary = (
-        f"{held} at their peak, and the allocator reserves {format_size(reserved_bytes)}. "
-        f"No allocator can win more than {format_size(reserved_bytes - trace.peak_requested_bytes)}"
-        f" ({max_gain:.1%})."
-    )
+def _summary(trace: Trace, card: Card) -> str:
+    held, reserved = format_size(trace.peak_requested_bytes), format_size(card.reserved_bytes)
+    available = format_size(card.available_bytes or 0)
+    if card.missing_bytes:
+        return (
+            f"Tensors need {format_size(card.needed_bytes)} of the {available} available, so the "
+            f"job misses by at least {format_size(card.missing_bytes)} under any allocator."
+        )
+    if not card.has_history:
+        return f"Tensors hold {held} of the {reserved} reserved at this moment."
+    summary = f"Tensors hold {held} at their peak, and the allocator reserves {reserved}"
+    if not card.available_bytes:
+        summary += "."
+    elif card.reserved_bytes <= card.available_bytes:
+        summary += f" of the {available} available."
+    else:
+        summary += f", so under `{card.config}` the job does not fit in the {available} available."
+    share = card.unused_bytes / max(card.reserved_bytes, 1)
+    summary += f" No allocator can win more than {format_size(card.unused_bytes)} ({share:.1%})."
     if trace.steps < growth.LEAST_STEPS:
         summary += (
             f" Growth was not checked: that takes {growth.LEAST_STEPS} optimizer steps, "
             f"and the trace has {trace.steps}."
         )
     return summary
-
-
-def _available_bytes(trace: Trace) -> int | None:
-    """A snapshot that ran out of memory already gives the allocator's share, not the card."""
-    if not trace.card_bytes or trace.failed_request_bytes or trace.card_bytes <= _CONTEXT_BYTES:
-        return trace.card_bytes
-    return trace.card_bytes - _CONTEXT_BYTES
-
-
-def _recorded_config(trace: Trace) -> configs.Config:
-    """The setting of the recorded run, or torch's default where that cannot be replayed."""
-    try:
-        config = configs.parse(trace.metadata.get("config", ""))
-    except BadInput:  # A newer torch may have options that we don't know.
-        return configs.parse(configs.DEFAULT)
-    return config if config.replayable else configs.parse(configs.DEFAULT)

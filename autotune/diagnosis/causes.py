@@ -1,11 +1,15 @@
-"""The causes of a high peak other than growth. Each function returns its finding, or None."""
+"""Why memory is short, or slow, whatever the step. Each function returns its finding, or None."""
 
 import statistics
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from autotune.diagnosis.card import Card
 from autotune.diagnosis.lifetimes import Lifetimes
-from autotune.diagnosis.records import Finding, Prediction, Split
+from autotune.diagnosis.records import Finding
+from autotune.runtime.watch.cause import HOLD_LESS, spill_advice
 from autotune.traces import Trace
 from autotune.traces.snapshot import HOW_TO_RECORD
 from autotune.units import format_size
@@ -16,53 +20,65 @@ _LEAST_FRAGMENTED_BYTES = 32 << 20  # Less is only the size of a segment or two.
 _LEAST_PENDING_SHARE = 0.05
 _LEAST_TRANSFER_SHARE = 0.01
 _TOLERABLE_SLOWDOWN = 0.01
+_LEAST_FLUSHES = 3
 
 
-def card_full(trace: Trace, lifetimes: Lifetimes, available_bytes: int | None) -> Finding | None:
+def card_full(lifetimes: Lifetimes, card: Card, outside: Finding | None) -> Finding | None:
+    """`outside` is a peak outside the training steps, which a smaller batch would not lower."""
+    available_bytes, live_bytes = card.available_bytes, lifetimes.peak_live_bytes
     if not available_bytes:
         return None
-    live_bytes = lifetimes.peak_live_bytes
-    needed_bytes = max(live_bytes, _needed_at_failure_bytes(trace))
-    if needed_bytes < _FULL_SHARE * available_bytes:
+    if not card.missing_bytes and live_bytes < _FULL_SHARE * available_bytes:
         return None
     max_gain = max(1 - live_bytes / available_bytes, 0)
     message = (
         f"The card is full: tensors hold {format_size(live_bytes)} of the "
         f"{format_size(available_bytes)} available."
     )
-    if live_bytes < available_bytes:
-        message += f" An allocator can win {max_gain:.{0 if max_gain >= 0.01 else 1}%} at most."
-    if needed_bytes > available_bytes:
-        if needed_bytes > live_bytes:
-            message += f" With the request that failed, the job needs {format_size(needed_bytes)}."
+    if card.missing_bytes:
+        if card.needed_bytes > live_bytes:
+            needed = format_size(card.needed_bytes)
+            message += f" With the request that failed, the job needs {needed}."
         message += " No allocator can make that fit."
-    elif live_bytes < _FULL_SHARE * available_bytes:
-        return None  # The failed request would have fitted: that is fragmentation.
+    else:
+        spare = f"{max_gain:.{0 if max_gain >= 0.01 else 1}%}"
+        message += f" Under any allocator, that leaves {spare} at most."
+    hold_less = "Hold less outside the training steps." if outside else HOLD_LESS
     return Finding(
         "card_full",
         message,
-        "Hold less: a smaller batch, activation checkpointing, lower precision or sharding. "
-        "The largest tensors at the peak show where to start.",
-        {"needed_bytes": needed_bytes, "available_bytes": available_bytes, "max_gain": max_gain},
+        f"{hold_less} The largest tensors at the peak show where to start."
+        + spill_advice(card.missing_bytes or 0, available_bytes),
+        {
+            "needed_bytes": card.needed_bytes,
+            "available_bytes": available_bytes,
+            "max_gain": max_gain,
+        },
     )
 
 
-def fragmentation(
-    trace: Trace, lifetimes: Lifetimes, reserved_bytes: int, predictions: list[Prediction]
-) -> Finding | None:
-    quick = [p for p in predictions if (p.predicted_slowdown or 0) <= _TOLERABLE_SLOWDOWN]
-    best = min(quick or predictions, key=lambda prediction: prediction.peak_reserved_bytes)
+def fragmentation(trace: Trace, lifetimes: Lifetimes, card: Card) -> Finding | None:
+    if card.missing_bytes or not card.predictions:
+        return None
+    fitting = [one for one in card.predictions if one.fits] or card.predictions
+    quick = [one for one in fitting if (one.predicted_slowdown or 0) <= _TOLERABLE_SLOWDOWN]
+    best = min(quick or fitting, key=lambda prediction: prediction.peak_reserved_bytes)
+    reserved_bytes = card.reserved_bytes
     saving_bytes = max(reserved_bytes - best.peak_reserved_bytes, 0)
-    failed_in_vain = 0 < _needed_at_failure_bytes(trace) <= (trace.card_bytes or 0)
+    failed_in_vain = 0 < trace.needed_at_failure_bytes <= (trace.card_bytes or 0)
+    rescued = best.fits and reserved_bytes > (card.available_bytes or reserved_bytes)
     least_bytes = max(_LEAST_FRAGMENTED_SHARE * reserved_bytes, _LEAST_FRAGMENTED_BYTES)
-    if saving_bytes < least_bytes and not failed_in_vain:
+    if saving_bytes < least_bytes and not failed_in_vain and not rescued:
         return None
     message = (
         f"{format_size(reserved_bytes - trace.peak_requested_bytes)} of the "
-        f"{format_size(reserved_bytes)} reserved holds no tensor even at the peak. "
-        f"`{best.config}` is predicted to save {format_size(saving_bytes)} "
-        f"({saving_bytes / reserved_bytes:.0%})."
+        f"{format_size(reserved_bytes)} reserved holds no tensor even at the peak."
     )
+    if saving_bytes:
+        message += (
+            f" `{best.config}` is predicted to save {format_size(saving_bytes)} "
+            f"({saving_bytes / reserved_bytes:.0%}){', and to fit' if rescued else ''}."
+        )
     if failed_in_vain:
         message += " The request that failed would have fitted, had the free memory been one piece."
     elif lifetimes.inherited:
@@ -73,6 +89,36 @@ def fragmentation(
         "`autotune search` finds the smallest setting that keeps the job's speed.",
         {"config": best.config, "predicted_saving_bytes": saving_bytes},
     )
+
+
+def flushes(trace: Trace, card: Card) -> Finding | None:
+    """Memory that goes back to the driver, only to be asked for again."""
+    slowdown = card.recorded.predicted_slowdown
+    calls = int(np.count_nonzero(np.asarray(trace.column("ops")) == ord("e")))
+    count = calls or card.recorded.retries or trace.stated_number("releases") or 0
+    is_priced = bool(calls or card.recorded.retries) and slowdown is not None
+    is_costly = is_priced and (slowdown or 0) >= _TOLERABLE_SLOWDOWN
+    if min(count, trace.steps) < _LEAST_FLUSHES or not (is_costly or 2 * count >= trace.steps):
+        return None
+    often = f"{count:,} times in {trace.steps:,} steps"
+    if calls:
+        message = f"The job calls `empty_cache()` {often}, and then asks for that memory again."
+        next_step = "Take the call out of the loop: the allocator flushes by itself if it has to."
+    elif card.recorded.retries:
+        message = f"To fit this card, the allocator is predicted to flush its cache {often}."
+        next_step = "`autotune search` finds a setting that fits with fewer flushes, if one does."
+    else:
+        released = format_size(trace.stated_number("released_bytes") or 0)
+        message = f"The allocator gave memory back to the driver {often}, {released} in all."
+        next_step = (
+            "A snapshot does not say whether `empty_cache()` or a full card did that, or what it "
+            "cost. A trace from `autotune record` does."
+        )
+    if is_priced:
+        message += f" Driver calls are predicted to take {slowdown:.1%} of step time."
+    message += " Each flush also waits for the GPU to finish its work."
+    figures = {"flushes": count, "predicted_slowdown": slowdown if is_priced else None}
+    return Finding("flushes", message, next_step, figures)
 
 
 def pending_frees(trace: Trace, lifetimes: Lifetimes) -> Finding | None:
@@ -91,26 +137,24 @@ def pending_frees(trace: Trace, lifetimes: Lifetimes) -> Finding | None:
     )
 
 
-def out_of_memory(trace: Trace) -> Finding | None:
-    if not trace.failed_request_bytes:
+def no_history(trace: Trace, card: Card) -> Finding | None:
+    if card.has_history:
         return None
-    return Finding(
-        "out_of_memory",
-        f"A request for {format_size(trace.failed_request_bytes)} failed while tensors held "
-        f"{format_size(trace.live_at_failure_bytes)}. The peaks shown leave it out, and the job "
-        "may need more than it got to ask for.",
-        "`autotune search` with the job's command records it under a more frugal allocator.",
-        {"request_bytes": trace.failed_request_bytes},
-    )
-
-
-def no_history(split: Split) -> Finding:
+    free = format_size(card.reserved_bytes - trace.peak_requested_bytes)
+    message = "The snapshot has no history"
+    if trace.events:
+        message = f"The snapshot's history is too short (allocations and frees: {trace.events:,})"
+    if trace.failed_request_bytes:
+        message += ", so it shows the failure but not what led to it."
+    else:
+        message += (
+            f", so it shows one moment and not the peak. The {free} that is free in it may be "
+            "fragmentation, or cache that the next step needs."
+        )
     return Finding(
         "no_history",
-        f"The snapshot has no history, so it shows one moment and not the peak. The "
-        f"{format_size(split.holes_bytes)} that is free in it may be fragmentation, or cache "
-        f"that the next step needs. {HOW_TO_RECORD}",
-        "Diagnose a snapshot that was recorded in that way.",
+        f"{message} {HOW_TO_RECORD}",
+        "Diagnose a snapshot that was recorded in that way, or a trace from `autotune record`.",
     )
 
 
@@ -131,8 +175,3 @@ def pageable_transfers(trace: Trace, inspection: Mapping[str, Any]) -> Finding |
         "`non_blocking=True`.",
         {"bytes_per_step": up_bytes + down_bytes, "saving_seconds_per_step": saving_seconds},
     )
-
-
-def _needed_at_failure_bytes(trace: Trace) -> int:
-    failed_bytes = trace.failed_request_bytes
-    return trace.live_at_failure_bytes + failed_bytes if failed_bytes else 0

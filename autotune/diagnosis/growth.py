@@ -92,11 +92,11 @@ _CAUSES = {
     "unknown": (
         "",
         "Look for tensors that each step appends to a list or leaves in a reference cycle. "
-        "`autotune search` with the job's command tells the two apart. No allocator can help.",
+        "`autotune search` with the job's command tells the two apart. No allocator stops it.",
     ),
     "leak": (
         " It is a leak: running Python's collector does not free them.",
-        "Stop keeping them, or keep `.item()` or `.detach().cpu()`. No allocator can help.",
+        "Stop keeping them, or keep `.item()` or `.detach().cpu()`. No allocator stops it.",
     ),
     "late_collection": (
         " It is late collection, not a leak: running Python's collector frees them.",

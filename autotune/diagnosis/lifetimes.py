@@ -17,41 +17,47 @@ class Lifetimes:
         self._trace = trace
         ops, blocks = np.asarray(trace.column("ops")), np.asarray(trace.column("blocks"))
         self.size_bytes = np.asarray(trace.column("block_bytes"))
-        self._source = np.asarray(trace.column("block_sources"))
+        self.source = np.asarray(trace.column("block_sources"))
         self.inherited = int(np.count_nonzero(ops == ord("l")))
         self.step_end_rows = np.flatnonzero(ops == ord("s"))
 
         # A block that is never freed ends past the last row.
-        self._born_row = np.flatnonzero((ops == ord("a")) | (ops == ord("l")))
+        self.born_row = np.flatnonzero((ops == ord("a")) | (ops == ord("l")))
         self._reusable_row = np.full(len(self.size_bytes), trace.rows)
         frees, defers = np.flatnonzero(ops == ord("f")), np.flatnonzero(ops == ord("d"))
         self._reusable_row[blocks[frees]] = frees
-        self._freed_row = self._reusable_row.copy()
-        self._freed_row[blocks[defers]] = defers
+        self.freed_row = self._reusable_row.copy()
+        self.freed_row[blocks[defers]] = defers
         # Steps count from 0. What follows the last step's end has the number of steps.
-        self.born_step = np.searchsorted(self.step_end_rows, self._born_row)
-        self.freed_step = np.searchsorted(self.step_end_rows, self._freed_row)
+        self.born_step = np.searchsorted(self.step_end_rows, self.born_row)
+        self.freed_step = np.searchsorted(self.step_end_rows, self.freed_row)
 
         changes = np.zeros(trace.rows + 1, np.int64)
-        changes[self._born_row] = self.size_bytes
-        changes[self._freed_row] = -self.size_bytes
+        changes[self.born_row] = self.size_bytes
+        changes[self.freed_row] = -self.size_bytes
         self.live_bytes = np.cumsum(changes[:-1])  # After each row.
         self.peak_live_bytes = int(self.live_bytes.max())
         self.pending_at_peak_bytes = trace.peak_requested_bytes - int(
             self.live_bytes[trace.peak_row]
         )
 
-    def at_peak(self) -> list[Tensors]:
+    def live_at(self, row: int) -> np.ndarray:
+        return (self.born_row <= row) & (row < self.freed_row)
+
+    def held_at_peak(self) -> np.ndarray:
         row = self._trace.peak_row
-        return self.grouped((self._born_row <= row) & (row < self._reusable_row))
+        return (self.born_row <= row) & (row < self._reusable_row)
+
+    def at_peak(self) -> list[Tensors]:
+        return self.grouped(self.held_at_peak())
 
     def pending_at_peak(self) -> list[Tensors]:
         row = self._trace.peak_row
-        return self.grouped((self._freed_row <= row) & (row < self._reusable_row))
+        return self.grouped((self.freed_row <= row) & (row < self._reusable_row))
 
     def grouped(self, chosen: np.ndarray) -> list[Tensors]:
         """The chosen blocks by source line, or by size where there is none; the largest first."""
-        sources, sizes = self._source[chosen].astype(np.int64), self.size_bytes[chosen]
+        sources, sizes = self.source[chosen].astype(np.int64), self.size_bytes[chosen]
         keys, group, counts = np.unique(
             np.where(sources > 0, -sources, sizes), return_inverse=True, return_counts=True
         )
@@ -63,7 +69,7 @@ class Lifetimes:
 
     def temporaries(self) -> list[Temporaries]:
         """For the last steps. A trace without steps counts as one."""
-        passing = (self.born_step == self.freed_step) & (self._freed_row < self._trace.rows)
+        passing = (self.born_step == self.freed_step) & (self.freed_row < self._trace.rows)
         passing[: self.inherited] = False
         listed = []
         for step in range(max(self._trace.steps, 1))[-_LISTED_STEPS:]:
@@ -74,4 +80,4 @@ class Lifetimes:
         return listed
 
     def _single(self, block: int) -> Tensors:
-        return Tensors(self._trace.sources[self._source[block]], 1, int(self.size_bytes[block]))
+        return Tensors(self._trace.sources[self.source[block]], 1, int(self.size_bytes[block]))

@@ -29,6 +29,29 @@ class Prediction:
     config: str
     peak_reserved_bytes: int
     predicted_slowdown: float | None
+    fits: bool = True  # If not, the figures are for a larger card.
+
+
+@dataclass(frozen=True)
+class Uses:
+    """The tensors at the peak, by what their lifetimes make them. The parts add up to the peak."""
+
+    weights_bytes: int  # With all else that is made before training and kept.
+    optimizer_bytes: int  # With gradients, if the job never frees them.
+    gradients_bytes: int
+    activations_bytes: int  # With temporaries.
+
+
+@dataclass(frozen=True)
+class Seen:
+    """How much of the job a trace covers. None stands for what the trace cannot tell."""
+
+    steps: int
+    evaluation: bool | None
+    save: bool | None
+    step_peak_spread: float | None  # The highest peak of a training step over the median, less 1.
+    complete: bool
+    message: str
 
 
 @dataclass(frozen=True)
@@ -55,15 +78,39 @@ class Temporaries:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Answer:
+    """What every kind of input leads to."""
+
     summary: str
     findings: list[Finding]  # The most pressing first. Empty for a healthy job.
+    available_bytes: int | None  # The part of the card that an allocator can have.
+    missing_bytes: int | None  # What the job's tensors need beyond that.
+    winnable_bytes: int  # What could be won without the job holding less. It ranks inputs.
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        for finding in content["findings"]:
+            finding.update(finding.pop("figures"))
+        return content
+
+
+@dataclass(frozen=True)
+class Brief(Answer):
+    """From an error message or from health lines, which hold a few figures and no history."""
+
+    figures: dict[str, Any]
+    unknown: str  # What such an input cannot tell, and how to find out.
+
+
+@dataclass(frozen=True)
+class Diagnosis(Answer):
+    """From a trace or a snapshot."""
+
     config: str  # Of the recorded run.
     device: str
     evidence: str  # For the reserved figure: `measured` or `predicted`.
     peak_requested_bytes: int
     peak_reserved_bytes: int
-    available_bytes: int | None  # The part of the card that an allocator can have.
     split: Split
     max_gain_bytes: int  # What a perfect allocator would save.
     max_gain: float
@@ -72,9 +119,5 @@ class Diagnosis:
     temporaries: list[Temporaries]
     steps: int
     inspection: dict[str, Any] | None
-
-    def to_json(self) -> dict[str, Any]:
-        content = asdict(self)
-        for finding in content["findings"]:
-            finding.update(finding.pop("figures"))
-        return content
+    uses: Uses | None
+    seen: Seen

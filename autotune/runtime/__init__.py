@@ -4,7 +4,7 @@ import sys
 
 
 def mark_step() -> None:
-    """Ends one step of a job that counts its own. Outside a trial this does nothing."""
-    probe = sys.modules.get("autotune.runtime.probe.rank")
-    if probe is not None:
-        probe.mark_step()
+    """Ends one step of a job that counts its own. It does nothing unless the job is followed."""
+    for name in ("autotune.runtime.probe.rank", "autotune.runtime.watch.clock"):
+        if name in sys.modules:
+            sys.modules[name].mark_step()

@@ -14,6 +14,17 @@ _TORCH_SOURCE = re.compile(
 )
 _NOT_THE_JOBS = re.compile(r"/lib/python3[\d.]*/|/autotune/runtime/|^<frozen")
 
+EVALUATION, SAVE, LOADING = "evaluation", "save", "loading"
+DURING = {EVALUATION: "in an evaluation", SAVE: "in a save", LOADING: "in loading or resuming"}
+# By the names that frameworks and most scripts give their functions. The first match counts.
+_PHASES = (
+    (LOADING, r"load_state_dict|from_pretrained|_from_checkpoint|load_(checkpoint|model|optim)"),
+    (LOADING, r"^_?(legacy_)?load$|resume"),
+    ("", r"^backward$|(?<!pre)train"),
+    (EVALUATION, r"evaluat|validation|^_?validate$|(^|_)(eval|val|test|prediction)_(step|loop)"),
+    (SAVE, r"(^|_)save(_|$)|state_dict"),
+)
+
 
 class Frame(NamedTuple):
     file: str
@@ -47,3 +58,12 @@ def place(frames: Sequence[Frame]) -> str:
     labels = list(dict.fromkeys(frame.label for frame in chosen))
     # Nested modules fill the middle of a stack. Its outer end tells training from evaluation.
     return ", called from ".join(labels[:1] + labels[1:][-3:])
+
+
+def phase_of(frames: Sequence[Frame]) -> str:
+    """What the job was doing, if not training, going by the names in a stack. Innermost first."""
+    for frame in frames:
+        for phase, pattern in _PHASES:
+            if re.search(pattern, frame.name):
+                return phase
+    return ""

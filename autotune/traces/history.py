@@ -2,12 +2,13 @@
 
 import bisect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from autotune.errors import BadInput
-from autotune.runtime.frames import Frame, place
+from autotune.runtime.frames import Frame, phase_of, place
 from autotune.traces.pickles import records, text, whole
 from autotune.traces.segments import Segment, Segments
 
@@ -35,6 +36,7 @@ class Failure(NamedTuple):
     reserved_bytes: int
     available_bytes: int  # What the allocator held, and what it could still have had.
     place: str
+    phase: str
 
 
 class StepEnd(NamedTuple):
@@ -96,11 +98,13 @@ class History:
         count = total_bytes = 0
         runs = groupby(self._events, lambda event: text(event, "action").startswith("segment_"))
         for is_of_segments, run in runs:
+            sizes: Counter[str] = Counter()
+            for event in run if is_of_segments else ():
+                sizes[event["action"]] += event["size"]
             # The bundled allocator shows a stitch as pieces that go and a segment that comes.
-            events = list(run) if is_of_segments else []
-            gone = sum(e["size"] for e in events if e["action"] not in _ARRIVALS)
-            if gone and gone != sum(e["size"] for e in events if e["action"] in _ARRIVALS):
-                count, total_bytes = count + 1, total_bytes + gone
+            gone_bytes = max(sizes["segment_unmap"] - sizes["segment_alloc"], 0)
+            gone_bytes += max(sizes["segment_free"] - sizes["segment_map"], 0)
+            count, total_bytes = count + (gone_bytes > 0), total_bytes + gone_bytes
         return count, total_bytes
 
     def _event_rows(self, number: int) -> Iterator[Row]:
@@ -149,9 +153,8 @@ class History:
             free_bytes = 0  # A memory fraction refused it, so the card's free memory was no use.
         held_bytes = self._segments.total_bytes
         stack = list(_python_frames(records(event.get("frames"), "frames")))
-        return Failure(
-            request_bytes, self._live_bytes, held_bytes, held_bytes + free_bytes, place(stack)
-        )
+        sizes = (request_bytes, self._live_bytes, held_bytes, held_bytes + free_bytes)
+        return Failure(*sizes, place(stack), phase_of(stack))
 
     def _source(self, frames: Any) -> str:
         if id(frames) not in self._sources:  # Events share their stacks.

@@ -1,14 +1,17 @@
 """Opens a trace file. Its content, never its name, says how it is packed and what it holds."""
 
+from __future__ import annotations
+
 import bz2
 import codecs
+import contextlib
 import gzip
 import itertools
 import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from autotune.traces import snapshot
 from autotune.traces.trace import Trace
 from autotune.units import format_size
 
+STDIN = "-"
 MAX_CSV_BYTES = 4 << 30  # Packed or unpacked.
 MAX_SNAPSHOT_BYTES = 1 << 30
 
@@ -30,6 +34,11 @@ _UNREADABLE = {
     b"PAR1": "a Parquet file",
 }
 _PICKLE_START = b"\x80"
+_CELL = r'(?:^|[,;|\t\r])[ "]*(?:{})[ "]*(?=[,;|\t\r]|$)'
+_CSV_START = re.compile(
+    rf"^(?=.*{_CELL.format('op')}).*{_CELL.format('id|bytes|stream')}|\Aa[,;|\t]\d",
+    re.IGNORECASE | re.MULTILINE,
+)
 _PROFILE_START = re.compile(rb'\s*[{\[].*?(?:"traceEvents"|"ph": ?"X")', re.DOTALL)
 
 
@@ -41,46 +50,71 @@ def load(
     `device` picks one GPU of a snapshot. The default is the one that was fullest.
     A snapshot without history can only be diagnosed, and is refused if `need_history`.
     """
-    try:
-        with Path(path).open("rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size, MAX_CSV_BYTES)
-            trace = _read(Path(path), _unpacked(file), device)
-    except BadInput as error:
-        joint = ", " if str(error).startswith(("line ", "byte ")) else ": "
-        raise BadInput(f"{path}{joint}{error}") from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or f"the archive is damaged or cut short ({error})"
-        raise BadInput(f"{path}: cannot read it: {cause}") from None
+    with opened(path) as content:
+        trace = content.trace(device)
     if need_history and trace.events == 0:
         raise BadInput(f"{path}: the snapshot has no history to replay. {snapshot.HOW_TO_RECORD}")
     return trace
 
 
-def _unpacked(file: BufferedReader) -> Iterator[bytes]:
-    start = file.peek(8)
-    unpack = next((opener for mark, opener in _UNPACKERS.items() if start.startswith(mark)), None)
-    stream = unpack(file) if unpack else file
-    return iter(lambda: stream.read(_CHUNK_BYTES), b"")
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Content]:
+    """A file, or standard input for `-`. Errors inside the block get its name."""
+    is_stdin = os.fspath(path) == STDIN
+    name = "standard input" if is_stdin else path
+    try:
+        with open(0 if is_stdin else path, "rb", closefd=not is_stdin) as file:
+            yield Content(Path(path), file)
+    except BadInput as error:
+        joint = ", " if str(error).startswith(("line ", "byte ")) else ": "
+        raise BadInput(f"{name}{joint}{error}") from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"the archive is damaged or cut short ({error})"
+        raise BadInput(f"{name}: cannot read it: {cause}") from None
 
 
-def _read(path: Path, chunks: Iterator[bytes], device: int | None) -> Trace:
-    start = next(chunks, b"")
-    chunks = itertools.chain([start], chunks)
-    for mark, what in _UNREADABLE.items():
-        if start.startswith(mark):
-            raise BadInput(f"it is {what}. A trace is CSV or a snapshot, plain or xz, gzip, bzip2")
-    if _PROFILE_START.match(start):
-        raise BadInput(
-            "it is a timeline from torch's profiler, which lacks the streams and segments that "
-            "replay needs. Record a trace with `autotune record -- COMMAND`, or a snapshot: "
-            + snapshot.HOW_TO_RECORD
-        )
-    if start.startswith(_PICKLE_START):
-        return snapshot.read(path, b"".join(_limited(chunks, MAX_SNAPSHOT_BYTES)), device)
-    if device is not None:
-        raise BadInput("a CSV trace holds one device, so none can be chosen")
-    text = codecs.iterdecode(_limited(chunks, MAX_CSV_BYTES), encoding_of(start), "replace")
-    return Trace(path, (part.replace("\0", "?").encode() for part in text))
+class Content:
+    """An unpacked file, which can be read once: as a trace, or as text."""
+
+    def __init__(self, path: Path, file: BufferedReader) -> None:
+        self._path, self._file_bytes = path, os.fstat(file.fileno()).st_size
+        mark = file.peek(8)
+        unpack = next((how for known, how in _UNPACKERS.items() if mark.startswith(known)), None)
+        stream = unpack(file) if unpack else file
+        self._start = stream.read(_CHUNK_BYTES)
+        self._chunks = itertools.chain([self._start], iter(lambda: stream.read(_CHUNK_BYTES), b""))
+        for known, what in _UNREADABLE.items():
+            if self._start.startswith(known):
+                raise BadInput(f"it is {what}. Files are read plain or as xz, gzip or bzip2")
+        if _PROFILE_START.match(self._start):
+            raise BadInput(
+                "it is a timeline from torch's profiler, which lacks the streams and segments that "
+                "replay needs. Record a trace with `autotune record -- COMMAND`, or a snapshot: "
+                + snapshot.HOW_TO_RECORD
+            )
+
+    @property
+    def is_trace(self) -> bool:
+        """Whether it is a pickle, or has what was meant as a trace's header or first row."""
+        start = "".join(self._decoded([self._start[: 1 << 16]]))
+        return self._start.startswith(_PICKLE_START) or bool(_CSV_START.search(start))
+
+    def text(self) -> Iterator[str]:
+        """In pieces, however long it is."""
+        return self._decoded(self._chunks)
+
+    def trace(self, device: int | None) -> Trace:
+        _check_size(self._file_bytes, MAX_CSV_BYTES)
+        if self._start.startswith(_PICKLE_START):
+            content = b"".join(_limited(self._chunks, MAX_SNAPSHOT_BYTES))
+            return snapshot.read(self._path, content, device)
+        if device is not None:
+            raise BadInput("a CSV trace holds one device, so none can be chosen")
+        text = self._decoded(_limited(self._chunks, MAX_CSV_BYTES))
+        return Trace(self._path, (part.replace("\0", "?").encode() for part in text))
+
+    def _decoded(self, chunks: Iterable[bytes]) -> Iterator[str]:
+        return codecs.iterdecode(chunks, encoding_of(self._start), "replace")
 
 
 def _limited(chunks: Iterator[bytes], limit_bytes: int) -> Iterator[bytes]:

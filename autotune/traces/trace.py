@@ -13,6 +13,8 @@ from autotune.errors import BadInput
 from autotune.native import library
 
 ASSUMED_TORCH = "2.11"
+# The CUDA context and libraries took this much of an H200, outside every allocator.
+_CONTEXT_BYTES = 768 << 20
 
 # Each column's element type, and the count that gives its length.
 _COLUMNS: dict[str, tuple[Any, str]] = {
@@ -73,6 +75,20 @@ class Trace:
         # How many steps had ended when each evaluation and save began. None if nobody looked.
         self.evaluations = self._stated_steps("evaluations")
         self.saves = self._stated_steps("saves")
+
+    @property
+    def available_bytes(self) -> int | None:
+        """The part of the recorded card that an allocator can have. A failure states just that."""
+        if not self.card_bytes or self.failed_request_bytes or self.card_bytes <= _CONTEXT_BYTES:
+            return self.card_bytes
+        was_had_bytes = min(self.recorded_reserved_bytes or 0, self.card_bytes)
+        return max(self.card_bytes - _CONTEXT_BYTES, was_had_bytes)
+
+    @property
+    def needed_at_failure_bytes(self) -> int:
+        """What was live, and the request that failed. 0 if none did."""
+        failed_bytes = self.failed_request_bytes
+        return self.live_at_failure_bytes + failed_bytes if failed_bytes else 0
 
     @property
     def assumption(self) -> str | None:

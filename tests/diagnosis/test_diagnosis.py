@@ -47,8 +47,8 @@ def test_a_healthy_job_has_no_finding_and_its_tensors_are_listed(tmp_path):
     ("name", "kinds"),
     [
         ("gpt2_fixed", set()),
-        ("lstm_varlen", {"fragmentation"}),
-        ("neox_1b4_full", {"fragmentation"}),
+        ("lstm_varlen", {"fragmentation", "varying_peak"}),
+        ("neox_1b4_full", {"fragmentation", "varying_peak"}),
         ("resnet_multiscale", {"fragmentation"}),
         ("neox_410m_offload", {"fragmentation", "pending_frees"}),
     ],
@@ -62,7 +62,7 @@ def test_recorded_jobs(name, kinds):
 def test_a_nearly_full_card_bounds_the_gain(tmp_path):
     job = Job(card_bytes=int(79.3 * GIB))
     job.allocate(int(74.8 * GIB))
-    assert "can win 5% at most" in found(job.load(tmp_path))["card_full"]["message"]
+    assert "leaves 5% at most" in found(job.load(tmp_path))["card_full"]["message"]
     assert found(job.load(tmp_path), capacity_bytes=140 * GIB) == {}
 
 

@@ -3,8 +3,6 @@ import pytest
 from autotune import traces
 from autotune.runtime.probe import history
 from autotune.runtime.probe.history import Mark
-from autotune.runtime.probe.meter import Reading
-from autotune.runtime.probe.timeline import request_hash
 
 
 def entry(action, addr=0, size=0, stream=0, frames=()):
@@ -72,10 +70,11 @@ def test_a_written_trace_loads_with_its_facts_streams_and_source_lines(tmp_path)
     assert (trace.device_name, trace.card_bytes) == ('Card, "big"', 4096)
 
 
-def test_the_request_hash_follows_the_steps_after_the_first():
-    def hashed(*totals):
-        return request_hash([Reading(total_requested_bytes=total) for total in totals])
-
-    assert hashed(10, 15, 22) == hashed(90, 95, 102) != hashed(10, 17, 22)
-    assert hashed(10) != hashed(11)
-    assert hashed(0, 0) == ""
+def test_pieces_of_a_history_join_up_even_if_a_free_fell_between_them():
+    rows = history.Rows(())
+    pieces = (
+        [entry("alloc", 1), entry("alloc", 2), entry("free_requested", 1)],
+        [entry("free_completed", 1), entry("alloc", 2), *free(2)],
+    )
+    written = [row for piece in pieces for row in rows.of(piece, [Mark(2, "s", 5)])]
+    assert " ".join(f"{row[0]}{row[1]}" for row in written) == "a0 a1 s d0 f0 f1 a2 f2 s"

@@ -1,4 +1,4 @@
-"""Acts when torch has been imported: swaps the allocator and, in a trial, starts the probe."""
+"""Acts when torch has been imported: swaps the allocator, and starts what follows the job."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", CONFIG_V
 # Exports carry their format in this variable. A file without it is of format 1.
 FORMAT_VARIABLE, EXPORT_FORMAT = "AUTOTUNE_ENV_FORMAT", 1
 TRIAL_VARIABLE = "AUTOTUNE_TRIAL"  # The probe's settings, as JSON.
+RECORD_VARIABLE = "AUTOTUNE_RECORD"  # The settings of `autotune record`, as JSON.
+WATCH_VARIABLE = "AUTOTUNE_WATCH"  # The watcher's folder.
 HOOKED_FILE = "hooked"  # Tells the trial's runner that the hook has reached a process.
+REFUSED_FILE = "refused"  # Tells it why the bundled allocator could not be installed.
 
 
 class _Watcher:
@@ -68,24 +71,55 @@ def activate() -> None:
     """Called at interpreter start, by the `.pth` file, the bootstrap or both."""
     config = os.environ.get(CONFIG_VARIABLE)
     trial = os.environ.get(TRIAL_VARIABLE)
+    record = os.environ.get(RECORD_VARIABLE)
+    watch = os.environ.get(WATCH_VARIABLE)
+    if watch:  # The job, and the processes that it starts, may change their folder.
+        with contextlib.suppress(OSError, RuntimeError):
+            watch = os.environ[WATCH_VARIABLE] = str(Path(watch).expanduser().absolute())
 
     def on_torch(torch: Any) -> None:
         if config:
-            from autotune.errors import check_format
-            from autotune.runtime.activate import adapter
-
-            check_format(os.environ.get(FORMAT_VARIABLE, 1), EXPORT_FORMAT, "The sourced export")
-            adapter.install(torch, config)
+            _install_allocator(torch, config, trial)
+        if trial or record or watch:
+            after_import("torch._dynamo.trace_rules", _hide_from_compiler)
         if trial:
             from autotune.runtime.probe import rank
 
             rank.install(torch, trial)
+        elif record:
+            from autotune.runtime.watch.recording import Recording
 
-    if trial:
+            Recording(torch, record)
+        elif watch:
+            from autotune.runtime.watch import watcher
+
+            watcher.install(torch, Path(watch))
+
+    if settings := trial or record:
         with contextlib.suppress(OSError):
-            Path(json.loads(trial)["folder"], HOOKED_FILE).touch()
-    if config or trial:
+            Path(json.loads(settings)["folder"], HOOKED_FILE).touch()
+    if config or trial or record or watch:
         after_import("torch", on_torch)
+
+
+def _install_allocator(torch: Any, config: str, trial: str | None) -> None:
+    from autotune.errors import AutotuneError, check_format
+    from autotune.runtime.activate import adapter
+
+    try:
+        check_format(os.environ.get(FORMAT_VARIABLE, 1), EXPORT_FORMAT, "The sourced export")
+        adapter.install(torch, config)
+    except AutotuneError as error:
+        if trial:
+            with contextlib.suppress(OSError):
+                Path(json.loads(trial)["folder"], REFUSED_FILE).write_text(str(error))
+        raise
+
+
+def _hide_from_compiler(rules: Any) -> None:
+    """A compiled step must not take in the code that follows it."""
+    with contextlib.suppress(AttributeError):
+        rules.add("autotune.runtime")
 
 
 def with_bootstrap(environment: Mapping[str, str]) -> dict[str, str]:

@@ -53,35 +53,62 @@ def until_last_failure(history: Sequence[Entry]) -> Sequence[Entry]:
     return history
 
 
+class Rows:
+    """Turns a history into rows, a piece at a time.
+
+    Allocations are labelled with their innermost frame outside `library_folders`.
+    """
+
+    def __init__(self, library_folders: tuple[str, ...]) -> None:
+        self._library_folders = library_folders
+        self._live: dict[int | None, int] = {}
+        self._waiting: set[int] = set()
+        self._streams = {0: 0}
+        self._ids = itertools.count()
+
+    def of(self, history: Sequence[Entry], marks: Iterable[Mark]) -> Iterator[Row]:
+        """The marks count calls from the start of this piece."""
+        pending = deque(sorted(marks, key=lambda mark: mark.calls))
+        calls = 0
+        for index, entry in enumerate(history):
+            action = entry["action"]
+            if action in ("alloc", "free_requested"):
+                while pending and pending[0].calls <= calls:
+                    yield _mark_row(pending.popleft())
+                calls += 1
+            elif action == "free_completed" and not _completes_at_once(history, index - 1):
+                # A waiting free completes inside the next request or `empty_cache`, so in its step.
+                while pending and pending[0].calls <= calls and pending[0].op == "s":
+                    yield _mark_row(pending.popleft())
+            if action == "alloc":
+                yield from self._allocation(entry)
+            elif action == "free_requested" and not _completes_at_once(history, index):
+                yield from self._wait(entry["addr"])
+            elif action == "free_completed":
+                yield from self._free(entry["addr"])
+        yield from (_mark_row(mark) for mark in pending if mark.calls <= calls)
+
+    def _allocation(self, entry: Entry) -> Iterator[Row]:
+        yield from self._free(entry["addr"])  # Another thread may have freed it between pieces.
+        stream = self._streams.setdefault(entry["stream"], len(self._streams))
+        block = self._live[entry["addr"]] = next(self._ids)
+        yield ("a", block, entry["size"], stream, "", _source_line(entry, self._library_folders))
+
+    def _wait(self, address: int) -> Iterator[Row]:
+        if address in self._live and self._live[address] not in self._waiting:
+            self._waiting.add(self._live[address])
+            yield ("d", self._live[address], "", "", "", "")
+
+    def _free(self, address: int | None) -> Iterator[Row]:
+        if address in self._live:
+            self._waiting.discard(self._live[address])
+            yield ("f", self._live.pop(address), "", "", "", "")
+
+
 def rows(
     history: Sequence[Entry], marks: Iterable[Mark], library_folders: tuple[str, ...] = ()
 ) -> Iterator[Row]:
-    """Allocations are labelled with their innermost frame outside `library_folders`."""
-    pending = deque(sorted(marks, key=lambda mark: mark.calls))
-    live: dict[int | None, int] = {}
-    streams = {0: 0}
-    ids = itertools.count()
-    calls = 0
-    for index, entry in enumerate(history):
-        action = entry["action"]
-        if action in ("alloc", "free_requested"):
-            while pending and pending[0].calls <= calls:
-                yield _mark_row(pending.popleft())
-            calls += 1
-        elif action == "free_completed" and not _completes_at_once(history, index - 1):
-            # A waiting free completes inside the next request or `empty_cache`, so in its step.
-            while pending and pending[0].calls <= calls and pending[0].op == "s":
-                yield _mark_row(pending.popleft())
-        if action == "alloc":
-            stream = streams.setdefault(entry["stream"], len(streams))
-            block = live[entry["addr"]] = next(ids)
-            yield ("a", block, entry["size"], stream, "", _source_line(entry, library_folders))
-        elif action == "free_requested" and not _completes_at_once(history, index):
-            if entry["addr"] in live:
-                yield ("d", live[entry["addr"]], "", "", "", "")
-        elif action == "free_completed" and entry["addr"] in live:
-            yield ("f", live.pop(entry["addr"]), "", "", "", "")
-    yield from (_mark_row(mark) for mark in pending if mark.calls <= calls)
+    return Rows(library_folders).of(history, marks)
 
 
 def write_trace(file: TextIO, facts: Mapping[str, Any], body: Iterable[Row]) -> None:

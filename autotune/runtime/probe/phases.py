@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.runtime.activate.hook import after_import
+from autotune.runtime.frames import EVALUATION, SAVE
 from autotune.runtime.patching import call_before
-
-EVALUATION, SAVE = "evaluation", "save"
 
 _KEPT = 100
 
@@ -29,16 +29,16 @@ class Phases:
         self._after_steps: dict[str, deque[int]] = {
             phase: deque(maxlen=_KEPT) for phase in (EVALUATION, SAVE)
         }
-        self._latest = ("", 0)
+        self._evaluated: Callable[[], Any] = lambda: None
         call_before(torch.nn.Module, "eval", self._on_eval)
         call_before(torch.serialization, "save", self._on_save)
         torch.save = torch.serialization.save  # Pickle wants both names to be one function.
         after_import("safetensors.torch", self._follow_safetensors)
 
-    def current(self) -> str:
-        """The phase that has begun since the last step ended, if any."""
-        phase, after_step = self._latest
-        return phase if after_step == self._steps_done() else ""
+    def evaluating(self) -> bool:
+        """Whether a model has left training mode since the last step, and is still out of it."""
+        module, begun = self._evaluated(), self._after_steps[EVALUATION]
+        return module is not None and not module.training and self._steps_done() in begun
 
     def facts(self, steps_before: int = 0) -> dict[str, str]:
         """For the `m` rows of a trace that leaves out the first `steps_before` steps."""
@@ -54,6 +54,7 @@ class Phases:
         if any(True for _ in module.children()) and any(
             parameter.requires_grad for parameter in module.parameters()
         ):
+            self._evaluated = weakref.ref(module)
             self._begin(EVALUATION)
 
     def _on_save(self, obj: Any = None, *_: Any, **__: Any) -> None:
@@ -65,7 +66,6 @@ class Phases:
 
     def _begin(self, phase: str) -> None:
         done, seen = self._steps_done(), self._after_steps[phase]
-        self._latest = (phase if done else "", done)
         if done and not (seen and seen[-1] == done):
             seen.append(done)
             self._on_begin(phase)

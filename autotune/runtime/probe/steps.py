@@ -8,6 +8,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from autotune.runtime.patching import call_before
+
+BACKWARD_KEY = 0  # Stands for the optimizer of a job that has none. No object has this id.
+
 
 class StepCounter:
     """Groups optimizer updates into steps. A step lasts until some optimizer updates again.
@@ -25,6 +29,8 @@ class StepCounter:
         """Counts one update. False when the job marks its own steps, and updates are ignored."""
         if self._by_hand:
             return False
+        if optimizer_key != BACKWARD_KEY and BACKWARD_KEY in self._round:
+            self.count, self._round = 0, set()  # The job has an optimizer after all.
         if not self._round or optimizer_key in self._round:
             self._previous_round, self._round = self._round, set()
             self.count += 1
@@ -43,7 +49,10 @@ class StepCounter:
 
 
 def watch_optimizers(torch: Any, on_update: Callable[[int], None]) -> None:
-    """Calls back after each update by an outermost optimizer, or GradScaler's skip of one."""
+    """Calls back after each update by an outermost optimizer, or GradScaler's skip of one.
+
+    Until an optimizer is constructed, each backward pass counts as an update by `BACKWARD_KEY`.
+    """
     module = sys.modules["torch.optim.optimizer"]
     updates = 0
 
@@ -66,6 +75,40 @@ def watch_optimizers(torch: Any, on_update: Callable[[int], None]) -> None:
 
     module.register_optimizer_step_post_hook(after_step)
     torch.amp.GradScaler.step = step
+    _watch_backward_passes(torch, module.Optimizer, on_update)
+
+
+def _watch_backward_passes(
+    torch: Any, optimizer_class: type, on_update: Callable[[int], None]
+) -> None:
+    plain_backward = torch.autograd.backward
+    has_optimizer = False
+    depth = 0  # Checkpointing starts a pass inside a pass, and on another thread.
+
+    @torch._disable_dynamo
+    def after_pass() -> None:
+        on_update(BACKWARD_KEY)
+
+    @functools.wraps(plain_backward)
+    def counted(*args: Any, **kwargs: Any) -> None:
+        nonlocal depth
+        depth += 1
+        try:
+            plain_backward(*args, **kwargs)
+        finally:
+            depth -= 1
+        if depth == 0 and not has_optimizer:
+            after_pass()
+
+    def on_optimizer(*_: Any, **__: Any) -> None:
+        nonlocal has_optimizer
+        has_optimizer = True
+        if torch.autograd.backward is counted:
+            torch.autograd.backward = plain_backward
+
+    torch.autograd.backward = counted
+    for name in ("__init__", "__setstate__"):
+        call_before(optimizer_class, name, on_optimizer)
 
 
 def _key(optimizer: Any) -> int:

@@ -1,0 +1,76 @@
+"""How a trace fares on its card, under the recorded setting and under the usual others."""
+
+from collections.abc import Mapping
+
+from autotune import configs
+from autotune.diagnosis.lifetimes import Lifetimes
+from autotune.diagnosis.records import Prediction, Split
+from autotune.errors import BadInput
+from autotune.replay import USUAL_CONFIGS, ReplayResult, replay
+from autotune.traces import Trace
+
+
+class Card:
+    """Every finding takes its sizes from here, so that no two of them disagree."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        lifetimes: Lifetimes,
+        capacity_bytes: int | None,
+        prices: Mapping[str, float] | None,
+    ) -> None:
+        self._trace, self._prices = trace, prices
+        self.available_bytes = available_bytes = capacity_bytes or trace.available_bytes
+        self.needed_bytes = max(lifetimes.peak_live_bytes, trace.needed_at_failure_bytes)
+        self.missing_bytes = available_bytes and max(self.needed_bytes - available_bytes, 0)
+        self.config = _recorded_config(trace)
+        self.recorded = self._replay(self.config)
+
+        requested_bytes = trace.peak_requested_bytes
+        self.reserved_bytes = trace.recorded_reserved_bytes or 0
+        self.is_measured = self.reserved_bytes >= requested_bytes
+        if self.reserved_bytes > (available_bytes or self.reserved_bytes):
+            self.is_measured &= not self._fits(self.recorded)  # On this card it would flush.
+        if not self.is_measured:
+            self.reserved_bytes = max(self.recorded.peak_reserved_bytes, requested_bytes)
+        self.unused_bytes = self.reserved_bytes - requested_bytes
+        pending_bytes = lifetimes.pending_at_peak_bytes
+        rounding_bytes = min(self.recorded.rounding_bytes, self.unused_bytes)
+        holes_bytes = self.unused_bytes - rounding_bytes
+        self.split = Split(
+            requested_bytes - pending_bytes, pending_bytes, rounding_bytes, holes_bytes
+        )
+
+        # A history that never asked for as much as lies unused cannot tell holes from cache.
+        asked_bytes = lifetimes.size_bytes[lifetimes.inherited :].sum()
+        is_short = lifetimes.inherited and trace.steps < 2 and asked_bytes < self.unused_bytes
+        self.has_history = bool(trace.events) and not is_short
+        is_telling = self.has_history or trace.failed_request_bytes
+        self.predictions = [self._predict(text) for text in USUAL_CONFIGS if is_telling]
+
+    def _predict(self, text: str) -> Prediction:
+        config = configs.parse(text)
+        result = self.recorded if config == self.config else self._replay(config)
+        fits = self._fits(result) and not self.missing_bytes
+        return Prediction(config.text, result.peak_reserved_bytes, result.predicted_slowdown, fits)
+
+    def _replay(self, config: configs.Config) -> ReplayResult:
+        """On the card if it fits there, and else on one without a limit."""
+        unlimited = replay(self._trace, config, prices=self._prices)
+        if self._fits(unlimited):
+            return unlimited
+        limited = replay(self._trace, config, self.available_bytes, self._prices)
+        return unlimited if limited.oom else limited
+
+    def _fits(self, result: ReplayResult) -> bool:
+        return not self.available_bytes or result.peak_reserved_bytes <= self.available_bytes
+
+
+def _recorded_config(trace: Trace) -> configs.Config:
+    """The setting of the recorded run, or torch's default where that cannot be replayed."""
+    try:
+        config = configs.parse(trace.metadata.get("config", ""))
+    except BadInput:  # A newer torch may have options that we don't know.
+        return configs.parse(configs.DEFAULT)
+    return config if config.replayable else configs.parse(configs.DEFAULT)

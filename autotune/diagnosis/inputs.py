@@ -1,0 +1,94 @@
+"""Diagnoses whatever a user has: a trace, a snapshot, a log, or a folder that we wrote."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from autotune.diagnosis import crash, logs, watched
+from autotune.diagnosis.analysis import diagnose
+from autotune.diagnosis.records import Answer, Brief, Diagnosis
+from autotune.errors import BadInput
+from autotune.runtime.watch.health import HEALTH_SUFFIX, MOST_HEALTH_BYTES, SNAPSHOT_SUFFIX, Health
+from autotune.traces.reading import STDIN, opened
+from autotune.traces.recording import TRACE_PATTERN
+
+_WATCHERS = (HEALTH_SUFFIX, SNAPSHOT_SUFFIX)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    capacity_bytes: int | None = None
+    device: int | None = None  # Of a snapshot.
+    prices: Mapping[str, float] | None = None
+
+    def answer(self, path: Path) -> Answer:
+        return (
+            self._of_folder(path) if str(path) != STDIN and path.is_dir() else self._of_file(path)
+        )
+
+    def _of_file(self, path: Path) -> Answer:
+        with opened(path) as content:
+            if not content.is_trace:
+                return self._of_text(content.text(), path)
+            trace = content.trace(self.device)
+        return diagnose(trace, None, self.capacity_bytes, self.prices)
+
+    def _of_text(self, pieces: Iterator[str], path: Path) -> Answer:
+        start = next(pieces, "")
+        if not start:
+            raise BadInput("the file is empty")
+        if watched.is_health(start) and (lines := watched.read(start, path)):
+            return watched.explain(lines, self.capacity_bytes)
+        if found := logs.last_crash(itertools.chain([start], pieces)):
+            return crash.explain(found, self.capacity_bytes)
+        raise BadInput(
+            "it holds no out-of-memory error, and is neither a torch memory snapshot nor a CSV "
+            "trace with the header `op,id,bytes,stream,step_us`. "
+            "`autotune record -- COMMAND` makes a trace"
+        )
+
+    def _of_folder(self, folder: Path) -> Answer:
+        """The worst rank's: one that ran out of memory, or else the fullest."""
+        answers = [self._of_file(path) for path in sorted(folder.glob(TRACE_PATTERN))]
+        ranks = {path.stem for path in folder.glob("rank-*") if path.suffix in _WATCHERS}
+        answers += filter(None, (self._of_watched_rank(folder / name) for name in sorted(ranks)))
+        if not answers:
+            raise BadInput(
+                f"{folder}: it holds no trace from `autotune record` and nothing from "
+                "`AUTOTUNE_WATCH`, which first writes after the job's first step"
+            )
+        worst = max(answers, key=_severity)
+        if len(answers) == 1:
+            return worst
+        summary = f"The worst of {len(answers)} ranks. {worst.summary}"
+        return dataclasses.replace(worst, summary=summary)
+
+    def _of_watched_rank(self, stem: Path) -> Answer | None:
+        lines = _health(stem.with_suffix(HEALTH_SUFFIX))
+        snapshot = stem.with_suffix(SNAPSHOT_SUFFIX)
+        if not snapshot.exists():
+            return watched.explain(lines, self.capacity_bytes) if lines else None
+        answer = self._of_file(snapshot)
+        summary, findings = f"{snapshot.name}: {answer.summary}", answer.findings
+        failed_at = [line.step for line in lines if line.event == "out_of_memory"]
+        if lines and lines[-1].step > max(failed_at, default=-1):
+            summary += f" Since then the job has gone on or restarted, to step {lines[-1].step:,}."
+        elif lines and all(finding.kind != "growth" for finding in findings):
+            findings = watched.growth(lines) + findings  # Too slow to show in a few steps.
+        return dataclasses.replace(answer, summary=summary, findings=findings)
+
+
+def _health(path: Path) -> list[Health]:
+    if not path.exists():
+        return []
+    with path.open(errors="replace") as file:
+        return watched.read(file.read(2 * MOST_HEALTH_BYTES), path)
+
+
+def _severity(answer: Answer) -> tuple[bool, bool, int]:
+    kinds = {finding.kind for finding in answer.findings}
+    held_bytes = answer.peak_requested_bytes if isinstance(answer, Diagnosis) else 0
+    if isinstance(answer, Brief):
+        held_bytes = answer.figures.get("step_peak_bytes", 0)
+    return "out_of_memory" in kinds, "growth" in kinds, held_bytes

@@ -1,0 +1,100 @@
+"""Reads the figures of an out-of-memory message, in the wordings of torch 1.0 to today and ours.
+
+It works on text without any white space, so that it does not matter where a line was wrapped.
+"""
+
+import re
+from typing import NamedTuple
+
+from autotune.runtime.watch import cause
+
+_UNITS = {"bytes": 0, "b": 0, "kib": 10, "mib": 20, "gib": 30, "tib": 40}
+_SIZE = rf"(\d{{1,12}}(?:\.\d{{1,3}})?)({'|'.join(_UNITS)})"
+_WORDINGS = {
+    name: [re.compile(wording.replace(" ", "").replace("#", _SIZE)) for wording in wordings]
+    for name, wordings in {
+        "request": ["tried to allocate #", "requested : #"],
+        "card": ["# total capacity", "total capaci?ty of #", "device limit : #", "free of #"],
+        "free": [r"# (?:is)? free (?!\()", r"free \(according to cuda\) : #"],
+        "live": ["# already allocated", "# is allocated by", "currently allocated : #", "# live"],
+        "reserved": ["# reserved"],
+        "holes": ["# cached", "# is reserved by pytorch but"],
+        "allowed": ["# allowed", r"memory fraction\) : #", "this process may use #"],
+        "own": ["this process has #"],
+        "listed": [r"process \d+ has #"],
+        "private": ["# allocated in private pools"],
+        "spilled": ["spilled to the host : #"],
+        "spill_limit": ["of at most #"],
+    }.items()
+}
+_START = re.compile("triedtoallocate|currentlyallocated:")
+_END = re.compile(r"triedtoallocate|currentlyallocated:|traceback\(|ifreserved|seedocumentation")
+_NEEDED = {
+    "request": "request",
+    "card": "capacity",
+    "free": "free memory",
+    "live": "allocated memory",
+}
+_GPU = re.compile(r"gpu(\d{1,3})[;h]")
+_LONGEST = 4000
+
+
+class Message(NamedTuple):
+    figures: cause.Figures | None
+    lacks: list[str]  # Without figures: those that the text does not have.
+    gpu: int | None
+    private_bytes: int  # In the pools of CUDA graphs.
+
+
+def squeeze(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+def read_all(text: str) -> list[Message]:
+    """The messages in squeezed text that have any figure."""
+    messages = []
+    for start in _START.finditer(text):
+        end = _END.search(text, start.end(), start.end() + _LONGEST)
+        body = text[start.start() : end.start() if end else start.end() + _LONGEST]
+        messages.append(_read(body))
+    return [message for message in messages if len(message.lacks) < len(_NEEDED)]
+
+
+def _read(text: str) -> Message:
+    every = {
+        name: [
+            round(float(number) * 2 ** _UNITS[unit])
+            for wording in wordings
+            for number, unit in wording.findall(text)
+        ]
+        for name, wordings in _WORDINGS.items()
+    }
+    sizes = {name: found[0] for name, found in every.items() if found}
+    is_async = text.startswith("currentlyallocated")
+    lacks = [what for name, what in _NEEDED.items() if name not in sizes]
+    if not lacks and not is_async and not sizes.keys() & {"reserved", "holes"}:
+        lacks = ["reserved memory"]
+    gpu = int(match[1]) if (match := _GPU.search(text)) else None
+    if lacks or not sizes["card"]:
+        return Message(None, lacks or ["capacity"], gpu, 0)
+
+    # Our allocator counts spilled tensors as live, but not their pages as reserved.
+    live_bytes = max(sizes["live"] - sizes.get("spilled", 0), 0)
+    reserved_bytes = sizes.get("reserved", live_bytes + sizes.get("holes", 0))
+    # In a container, torch lists its own process like any other.
+    could_be_own = [size for size in every["listed"] if size >= reserved_bytes]
+    own_bytes = sizes.get("own") or min(could_be_own, default=None)
+    allocator = cause.BUNDLED if "allocator:autotune" in text else cause.NATIVE
+    figures = cause.Figures(
+        request_bytes=sizes["request"],
+        live_bytes=live_bytes,
+        reserved_bytes=reserved_bytes,
+        free_bytes=sizes["free"],
+        card_bytes=sizes["card"],
+        allowed_bytes=sizes["allowed"] if sizes.get("allowed", 1 << 64) < sizes["card"] else None,
+        # WSL gives a process 2^64 bytes.
+        process_bytes=own_bytes if own_bytes and own_bytes <= sizes["card"] else None,
+        allocator=cause.ASYNC if is_async else allocator,
+        spill_limit_bytes=sizes.get("spill_limit", 0),
+    )
+    return Message(figures, [], gpu, sizes.get("private", 0))

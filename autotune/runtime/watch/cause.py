@@ -1,0 +1,209 @@
+"""Why a request failed, from the few figures that are known at that moment.
+
+The watcher prints this inside the job, and `autotune diagnose` says the same of a pasted message.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from autotune.runtime.sizes import format_size
+
+NATIVE, BUNDLED, ASYNC = "native", "bundled", "async"
+HOLD_LESS = "Hold less: a smaller batch, activation checkpointing, lower precision or sharding."
+
+_GIB = 1 << 30
+_MOST_CONTEXT_BYTES = 3 * _GIB // 2  # CUDA's context and kernels, in the older releases of torch.
+_LEAST_SLACK_BYTES = 32 << 20  # The driver keeps a card's last bytes, and requests are rounded up.
+_NOTABLE_SHARE = 0.05
+_MOST_SPILLED_SHARE = 0.25  # Beyond this a step takes many times as long.
+
+
+class Figures(NamedTuple):
+    """One GPU at the moment of a failure."""
+
+    request_bytes: int
+    live_bytes: int  # On the card.
+    reserved_bytes: int  # As `live_bytes` under cudaMallocAsync, which does not say.
+    free_bytes: int
+    card_bytes: int
+    allowed_bytes: int | None = None  # A memory fraction or limit.
+    process_bytes: int | None = None  # All that this process holds, its CUDA context included.
+    allocator: str = NATIVE
+    spill_limit_bytes: int = 0
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.live_bytes + self.request_bytes
+
+    @property
+    def holes_bytes(self) -> int:
+        return max(self.reserved_bytes - self.live_bytes, 0)
+
+    @property
+    def uncapped_bytes(self) -> int:
+        """Under Windows an allocator can hold more than the card has."""
+        return min(self.reserved_bytes + self.free_bytes, self.card_bytes)
+
+    @property
+    def available_bytes(self) -> int:
+        return min(self.uncapped_bytes, self.allowed_bytes or self.card_bytes)
+
+    @property
+    def missing_bytes(self) -> int:
+        """What even a perfect allocator would have lacked."""
+        return max(self.needed_bytes - self.available_bytes, 0)
+
+    @property
+    def outside_bytes(self) -> int:
+        return self.card_bytes - self.uncapped_bytes
+
+
+class Cause(NamedTuple):
+    kind: str
+    message: str
+    next_step: str
+    winnable_bytes: int = 0  # What the next step can free, without the job holding less.
+
+
+def describe(at: Figures) -> str:
+    text = (
+        f"A request for {format_size(at.request_bytes)} failed while tensors held "
+        f"{format_size(at.live_bytes)} of a {format_size(at.card_bytes)} card."
+    )
+    if at.missing_bytes and at.allocator != ASYNC:
+        return f"{text} The job missed by at least {format_size(at.missing_bytes)}."
+    beyond_bytes = at.request_bytes - max(at.available_bytes - at.reserved_bytes, 0)
+    if beyond_bytes > 0:
+        return f"{text} The request was {format_size(beyond_bytes)} larger than what was left."
+    return text
+
+
+def causes(at: Figures) -> list[Cause]:
+    """At least one. Each is enough to explain the failure, and the largest comes first."""
+    left_bytes = at.available_bytes - at.reserved_bytes
+    if left_bytes >= at.request_bytes + max(_LEAST_SLACK_BYTES, at.card_bytes // 100):
+        return [_unexplained(at)]
+    found = [cause for cause in (_cap(at), _outside(at), _holes(at)) if cause]
+    return sorted(found, key=lambda cause: -cause.winnable_bytes) or [_full(at)]
+
+
+def spill_advice(missing_bytes: int, available_bytes: int, limit_bytes: int = 0) -> str:
+    """With a leading space. Empty where too much is missing for host memory to be of use."""
+    if not 0 < missing_bytes <= _MOST_SPILLED_SHARE * available_bytes:
+        return ""
+    gib = -(-(limit_bytes + 2 * missing_bytes) // _GIB)
+    return (
+        f" If this peak is rare, `AUTOTUNE_ALLOC_CONF=backend:vmm,spill:{gib}GiB` puts the excess "
+        "in host memory, and only the steps that need it are slower."
+    )
+
+
+def _unexplained(at: Figures) -> Cause:
+    return Cause(
+        "cannot_tell",
+        f"The figures do not explain the failure: {format_size(at.free_bytes)} was free, which is "
+        "more than the request. Another process may have let go of memory just then, or the "
+        "driver refused for a reason of its own, as Windows and WSL do when host memory is short.",
+        "Watch `nvidia-smi` and the host's memory while the job runs.",
+    )
+
+
+def _cap(at: Figures) -> Cause | None:
+    if not at.available_bytes < at.needed_bytes <= at.uncapped_bytes:
+        return None
+    return Cause(
+        "memory_limit",
+        f"The process is capped at {format_size(at.available_bytes)} and needs "
+        f"{format_size(at.needed_bytes)}. The card had room for that.",
+        "Raise the cap: `set_per_process_memory_fraction`, or `per_process_memory_fraction` or "
+        "`limit` in the allocator's setting. If it has to stay, hold less."
+        + spill_advice(at.missing_bytes, at.available_bytes, at.spill_limit_bytes),
+        at.uncapped_bytes - at.available_bytes,
+    )
+
+
+def _outside(at: Figures) -> Cause | None:
+    """Memory that is not the allocator's, if the request would have fitted without it."""
+    own_bytes = max((at.process_bytes or 0) - at.reserved_bytes, 0)
+    others_bytes = max(at.outside_bytes - own_bytes, 0) if at.process_bytes else 0
+    unknown_bytes = max(at.outside_bytes - others_bytes - _MOST_CONTEXT_BYTES, 0)
+    room_bytes = at.uncapped_bytes + others_bytes + unknown_bytes
+    # The driver's own share of a card is in no process's figure.
+    least_bytes = max(_NOTABLE_SHARE * at.card_bytes, _GIB // 2 + _GIB // 8)
+    if max(others_bytes, unknown_bytes) < least_bytes:
+        return None
+    if at.needed_bytes > min(room_bytes, at.allowed_bytes or room_bytes):
+        return None
+    if at.free_bytes >= at.request_bytes + _LEAST_SLACK_BYTES and at.allowed_bytes:
+        return None  # The cap refused it, and the card would not have.
+    neighbours = "See what else `nvidia-smi` lists on that GPU, and end it or take another GPU."
+    if others_bytes >= unknown_bytes:
+        message = f"Other processes hold {format_size(others_bytes)} of this GPU."
+        neighbours += " Ranks of one job meet on a GPU if they load or start before `set_device`."
+        return Cause("other_process", message, neighbours, others_bytes)
+    libraries = "NCCL, TensorFlow, JAX or another library"
+    if at.process_bytes:
+        return Cause(
+            "outside_allocator",
+            f"This process holds {format_size(own_bytes)} outside torch's allocator, far more than "
+            "a CUDA context takes.",
+            f"Look for {libraries} that takes GPU memory by itself, and limit it.",
+            unknown_bytes,
+        )
+    if at.allocator == ASYNC:
+        return Cause(
+            "cannot_tell",
+            f"{format_size(at.outside_bytes)} of the card is neither free nor in tensors, and "
+            "cudaMallocAsync does not say whether its own pool or another process holds that.",
+            f"{neighbours} If there is nothing, try `expandable_segments:True` in its place.",
+            unknown_bytes,
+        )
+    return Cause(
+        "other_process",
+        f"{format_size(at.outside_bytes)} of the card is in use outside this job's allocator, far "
+        "more than a CUDA context takes. Most often that is another process.",
+        f"{neighbours} If there is nothing, look for {libraries} inside the job.",
+        unknown_bytes,
+    )
+
+
+def _holes(at: Figures) -> Cause | None:
+    if at.missing_bytes or at.holes_bytes < _NOTABLE_SHARE * at.available_bytes:
+        return None
+    search = "`autotune search` finds the smallest setting that keeps the job's speed."
+    one_liner = (
+        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, which is free and needs torch 2.1 "
+        "or later. If it is set already or is not enough, "
+    )
+    return Cause(
+        "fragmentation",
+        f"{format_size(at.holes_bytes)} is reserved but holds no tensor. The request would have "
+        "fitted, had the free memory been one piece.",
+        (one_liner if at.allocator == NATIVE else "") + search,
+        at.holes_bytes,
+    )
+
+
+def _full(at: Figures) -> Cause:
+    if at.request_bytes > at.card_bytes:
+        return Cause(
+            "card_full",
+            "This one request is larger than the whole card. No allocator can make that fit.",
+            "Check the shapes at the line that failed for an unintended broadcast, or an input "
+            "that is far too large. If they are right, work on the tensor in pieces.",
+        )
+    message = (
+        f"The card is full: with the request, the job needs {format_size(at.needed_bytes)} of the "
+        f"{format_size(at.available_bytes)} available."
+    )
+    if at.missing_bytes:
+        message += " No allocator can make that fit."
+    elif at.holes_bytes >= at.request_bytes:
+        message += (
+            f" Another allocator might get past this request, but can win only "
+            f"{format_size(at.holes_bytes)} ({at.holes_bytes / at.available_bytes:.1%})."
+        )
+    short_bytes = at.missing_bytes or at.request_bytes
+    advice = HOLD_LESS + spill_advice(short_bytes, at.available_bytes, at.spill_limit_bytes)
+    return Cause("card_full", message, advice, 0 if at.missing_bytes else at.holes_bytes)

@@ -1,0 +1,197 @@
+"""`AUTOTUNE_WATCH`: health lines while a job runs, and a snapshot when memory runs out."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autotune.runtime.frames import DURING, place
+from autotune.runtime.probe import readback
+from autotune.runtime.probe.meter import Meter, Reading
+from autotune.runtime.probe.phases import Phases
+from autotune.runtime.watch import cause, clock
+from autotune.runtime.watch.failure import Failure, observe_failures
+from autotune.runtime.watch.health import FIND_THE_LINE, Health, RankFiles
+from autotune.runtime.watch.peaks import Peaks
+from autotune.runtime.watch.recent import Recent
+from autotune.runtime.watch.trend import Trend
+
+_LINE_SECONDS = 10.0
+_STEPS_BETWEEN_STACKS = 20  # A job that calls `eval()` in every step must not pay for stacks.
+# A job that finds its batch size catches many failures. They may take this much of its time.
+_FREE_SNAPSHOTS, _SNAPSHOT_SHARE = 3, 0.005
+
+current: Watcher | None = None
+
+
+def install(torch: Any, folder: Path) -> None:
+    """Touches no driver: what needs CUDA waits until the job initialises it."""
+    global current
+    try:
+        current = Watcher(torch, folder)
+    except Exception as error:
+        _say(f"it cannot start, and the job goes on without it: {error}")
+
+
+def _harmless(method: Callable[..., None]) -> Callable[..., None]:
+    """Nothing that goes wrong in the watcher reaches the job. The first such thing is told."""
+
+    @functools.wraps(method)
+    def guarded(watcher: Watcher, *args: Any) -> None:
+        try:
+            if watcher.enabled:
+                method(watcher, *args)
+        except Exception as error:
+            watcher.say_once("error", f"{error}. The job goes on, but may leave no record.")
+
+    return guarded
+
+
+class Watcher:
+    def __init__(self, torch: Any, folder: Path) -> None:
+        self.enabled = True
+        self._torch, self._folder = torch, folder
+        self._files: RankFiles | None = None
+        self._peaks: Peaks | None = None
+        self._said: set[str] = set()
+        self._unsaved: Failure | None = None
+        self._has_history = self._has_stacks = False
+        self._counted_step = self._snapshots = 0
+        self._phase_step = -_STEPS_BETWEEN_STACKS
+        self._next_line_at = self._next_snapshot_at = 0.0
+        self._trend = Trend()
+        self._meter = Meter(torch)
+        self.recent = Recent(torch)
+        self._clock = clock.StepClock(torch, self._on_step)
+        self._phases = Phases(torch, lambda: self._clock.counter.count, self._on_phase)
+        torch.cuda._lazy_call(self._on_cuda_init)
+        os.register_at_fork(after_in_child=self._on_fork)
+        atexit.register(self._on_exit)
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            _say(text)
+
+    @_harmless
+    def _on_cuda_init(self) -> None:
+        self._peaks = Peaks(self._torch)
+        if not readback.keeps_history(self._torch):
+            _say("cudaMallocAsync keeps no history, so there will be health lines only.")
+            return
+        observe_failures(self._torch, self._phases.evaluating, self._on_failure)
+        self.recent.keep()
+        self._has_history = True
+
+    @_harmless
+    def _on_step(self) -> None:
+        number, readings = self._clock.counter.count, self._meter.read()
+        self.recent.end_step(number, self._clock.step_us, readings)
+        if number == self._counted_step:
+            return
+        self._counted_step = number
+        was_growing = self._trend.bytes_per_step > 0
+        self._trend.add(max((reading.live_bytes for reading in readings.values()), default=0))
+        # Powers of two, so that a short job has lines too.
+        due = time.monotonic() >= self._next_line_at or number & (number - 1) == 0
+        if self._has_history and (due or self._has_stacks):
+            self._has_stacks = False
+            self.recent.keep()
+        if due or (self._trend.bytes_per_step and not was_growing):
+            self._write_line("step", readings)
+
+    @_harmless
+    def _on_phase(self, _phase: str) -> None:
+        step = self._clock.counter.count
+        if self._has_history and step - self._phase_step >= _STEPS_BETWEEN_STACKS:
+            self._phase_step, self._has_stacks = step, True
+            self.recent.keep(stacks=True)
+
+    @_harmless
+    def _on_failure(self, failure: Failure) -> None:
+        self._unsaved = failure
+        started = time.monotonic()
+        if self._snapshots < _FREE_SNAPSHOTS or started >= self._next_snapshot_at:
+            self._snapshots += 1
+            try:
+                self._report(failure)
+            finally:
+                self._next_snapshot_at = started + (time.monotonic() - started) / _SNAPSHOT_SHARE
+
+    @_harmless
+    def _on_exit(self) -> None:
+        if self._unsaved:
+            self._report(self._unsaved)
+        if self._files:
+            self._write_line("exit", self._meter.read())
+
+    def _on_fork(self) -> None:
+        """The child of a process that has used CUDA cannot use it. Any other may become a rank."""
+        self.enabled = self.enabled and self._peaks is None
+        if self._files:
+            self._files.close()
+            self._files = None
+
+    def _report(self, failure: Failure) -> None:
+        self._unsaved = None
+        first = cause.causes(failure.figures)[0]
+        during = f", {DURING[failure.phase]}" if failure.phase else ""
+        _say(
+            f"rank {clock.rank(self._torch)} ran out of memory after step "
+            f"{self._clock.counter.count:,}{during}, at {place(failure.stack)}.\n"
+            f"{cause.describe(failure.figures)}\n{first.message}\n{first.next_step}"
+        )
+        readings = self._meter.read()
+        calls = readings.get(failure.device, Reading()).calls
+        files = self._open_files()
+        files.save(self.recent.snapshot(failure, calls, self._phases))
+        _say(f"Next: autotune diagnose {shlex.quote(str(files.snapshot_path))}")
+        self._write_line("out_of_memory", readings)
+
+    def _write_line(self, event: str, readings: dict[int, Reading]) -> None:
+        self._next_line_at = time.monotonic() + _LINE_SECONDS
+        rank, step = clock.rank(self._torch), self._clock.counter.count
+        health = Health(round(time.time(), 3), rank, os.getpid(), step, event)
+        if readings:
+            device = max(readings, key=lambda number: readings[number].peak_reserved_bytes)
+            health = self._with_memory(health, device, readings[device])
+        if health.steps_until_full is not None:
+            advice = FIND_THE_LINE
+            self.say_once("growth", f"rank {rank}, step {step:,}. {health.growth_message} {advice}")
+        self._open_files().append(health)
+
+    def _with_memory(self, health: Health, device: int, reading: Reading) -> Health:
+        assert self._peaks is not None
+        cuda = self._torch.cuda
+        free_bytes, card_bytes = cuda.mem_get_info(device)
+        allowed_bytes = int(cuda.get_per_process_memory_fraction(device) * card_bytes)
+        return health._replace(
+            device=device,
+            live_bytes=reading.live_bytes,
+            reserved_bytes=reading.reserved_bytes,
+            spilled_bytes=reading.peak_spilled_bytes,
+            step_peak_bytes=self._peaks.take(device),
+            available_bytes=min(reading.reserved_bytes + free_bytes, allowed_bytes or card_bytes),
+            retries=reading.retries,
+            ooms=reading.ooms,
+            growth_bytes_per_step=self._trend.bytes_per_step,
+        )
+
+    def _open_files(self) -> RankFiles:
+        if self._files is None:
+            self._files = RankFiles(self._folder, clock.rank(self._torch))
+        return self._files
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(Exception):  # The log may be on the full disk too.
+        sys.stderr.write("".join(f"autotune watch: {line}\n" for line in text.split("\n")))
+        sys.stderr.flush()

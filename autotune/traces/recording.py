@@ -1,0 +1,145 @@
+"""Runs a command with the recorder in each of its processes, and packs their traces."""
+
+import contextlib
+import io
+import json
+import lzma
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from autotune.errors import BadInput, JobBroken
+from autotune.runtime.activate import hook
+from autotune.runtime.probe import history
+from autotune.runtime.watch.recording import Progress
+
+TRACE_PATTERN = "trace-*.csv*"
+
+_STRAGGLER_SECONDS = 60.0  # For peers of a rank that has done its steps. Some may have no steps.
+_LEAVING_SECONDS = 20.0  # For an interrupted job to write what it has.
+
+
+@dataclass(frozen=True)
+class Recorded:
+    path: Path
+    steps: int
+    problem: str  # Why the trace ends before the job did. Empty if it does not.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    traces: list[Recorded]
+    exit_code: int | None  # None if the job was ended, after its steps or by an interruption.
+    interrupted: bool
+
+
+def record(command: Sequence[str], folder: Path, steps: int | None) -> Outcome:
+    """The job keeps our terminal and environment. Whatever ends it, its traces so far are kept."""
+    if any(folder.glob(TRACE_PATTERN)):
+        raise BadInput(f"{folder} holds traces already. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    # Inside the folder, which ranks on other nodes can reach if it is shared.
+    scratch = Path(tempfile.mkdtemp(prefix=".recording-", dir=folder)).absolute()
+    try:
+        exit_code, interrupted = _run(command, scratch, steps)
+        ranks = _progress(scratch)
+        traces = _pack([rank for rank in ranks if rank.body], scratch, folder)
+        if not traces and not interrupted:
+            raise JobBroken(_why_nothing(ranks, scratch, exit_code))
+        return Outcome(traces, exit_code, interrupted)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # If it is empty.
+
+
+def _run(command: Sequence[str], scratch: Path, steps: int | None) -> tuple[int | None, bool]:
+    settings = json.dumps({"folder": str(scratch), "steps": steps})
+    env = hook.with_bootstrap({**os.environ, hook.RECORD_VARIABLE: settings})
+    try:
+        job = psutil.Popen(command, env=env)
+    except (OSError, ValueError) as error:
+        raise JobBroken(f"cannot start `{command[0]}`: {error}") from error
+    stopped_at = None
+    try:
+        while job.poll() is None:
+            time.sleep(0.1)
+            ranks = [rank for rank in _progress(scratch) if rank.steps] if steps else []
+            if any(rank.state == "stopped" for rank in ranks):
+                stopped_at = stopped_at or time.monotonic()
+                done = [rank for rank in ranks if rank.state != "running"]
+                expected = max(len(ranks), *(rank.local_ranks for rank in ranks))
+                if len(done) >= expected or time.monotonic() - stopped_at > _STRAGGLER_SECONDS:
+                    return None, False
+        return job.returncode, False
+    except KeyboardInterrupt:
+        with contextlib.suppress(KeyboardInterrupt, psutil.Error, subprocess.TimeoutExpired):
+            if not _shares_our_terminal():
+                job.terminate()
+            job.wait(_LEAVING_SECONDS)
+        return None, True
+    finally:
+        _kill(job)
+
+
+def _shares_our_terminal() -> bool:
+    """If so, Ctrl-C has reached the job too."""
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _kill(job: psutil.Popen) -> None:
+    """Parents first, so that no shell runs its next line and no launcher restarts a rank."""
+    with contextlib.suppress(psutil.Error):
+        processes = [job, *job.children(recursive=True)]
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        job.wait()
+
+
+def _progress(scratch: Path) -> list[Progress]:
+    ranks = [Progress(**json.loads(path.read_text())) for path in scratch.glob("*.json")]
+    return sorted(ranks, key=lambda rank: (rank.rank, -rank.steps, -rank.body_bytes))
+
+
+def _pack(ranks: list[Progress], scratch: Path, folder: Path) -> list[Recorded]:
+    """Processes that share a rank number, such as a script's two stages, each keep their trace."""
+    traces = []
+    for index, rank in enumerate(ranks):
+        earlier = sum(other.rank == rank.rank for other in ranks[:index])
+        name = f"trace-{rank.rank}{f'-{earlier + 1}' if earlier else ''}.csv.xz"
+        header = io.StringIO()
+        history.write_trace(header, rank.facts, [])
+        os.truncate(scratch / rank.body, rank.body_bytes)
+        with lzma.open(scratch / name, "wb", preset=1) as packed:
+            packed.write(header.getvalue().encode(errors="replace"))
+            with (scratch / rank.body).open("rb") as body:
+                shutil.copyfileobj(body, packed)
+        killed = "the process was killed" if rank.state == "running" else ""
+        path = (scratch / name).replace(folder / name)
+        traces.append(Recorded(path, rank.steps, rank.problem or killed))
+    return traces
+
+
+def _why_nothing(ranks: list[Progress], scratch: Path, exit_code: int | None) -> str:
+    if problem := next((rank.problem for rank in ranks if rank.problem), None):
+        return f"nothing was recorded: {problem}."
+    if exit_code:
+        return f"the command failed with exit code {exit_code}, before anything was recorded."
+    if not (scratch / hook.HOOKED_FILE).exists():
+        return (
+            "the recorder reached no Python process. A container, `ssh` or `python -I` drops "
+            "its variables: run `autotune record` on their other side."
+        )
+    steps = max((rank.steps for rank in ranks), default=0)
+    return f"the job put no tensor on a GPU, so there is nothing to record. Steps seen: {steps}."

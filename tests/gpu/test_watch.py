@@ -1,0 +1,101 @@
+"""The watcher and `autotune record` on a real card."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune import api, configs, traces
+from autotune.runtime.activate import hook
+
+pytestmark = pytest.mark.gpu
+
+MIB = 1 << 20
+JOBS = Path(__file__).parents[2] / "jobs"
+ALLOCATORS = pytest.mark.parametrize(
+    "config", [configs.DEFAULT, "backend:vmm"], ids=["torch", "vmm"]
+)
+
+TINY = """\
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 256)).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+def train(steps):
+    for _ in range(steps):
+        model(torch.randn(64, 256, device="cuda")).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+def score(outputs):
+    model.eval()
+    with torch.no_grad():
+        for _ in range(1000):
+            outputs.append(model(torch.randn(8192, 256, device="cuda")).repeat(1, 16))  # Line 13.
+"""
+
+
+def watch(folder, script, config):
+    (folder / "train.py").write_text(script)
+    env = {**os.environ, **configs.environment(configs.parse(config)), hook.WATCH_VARIABLE: "watch"}
+    command = [sys.executable, "train.py"]
+    options = {"cwd": folder, "capture_output": True, "text": True}
+    return subprocess.run(command, env=hook.with_bootstrap(env), **options)
+
+
+@ALLOCATORS
+def test_a_death_in_an_evaluation_is_traced_to_its_line(tmp_path, config):
+    script = """
+card_bytes = torch.cuda.get_device_properties(0).total_memory
+torch.cuda.set_per_process_memory_fraction((2 << 30) / card_bytes)
+train(300)
+score([])
+"""
+    done = watch(tmp_path, TINY + script, config)
+    told, _, traceback = done.stderr.partition("Traceback")
+    print(told)
+    assert "after step 300, in an evaluation, at " in told
+    assert "Next: autotune diagnose" in told
+    assert "OutOfMemoryError" in traceback
+    answer = api.diagnose(tmp_path / "watch")
+    print(answer.summary, *answer.findings, sep="\n")
+    assert answer.config == config
+    outside = next(one for one in answer.findings if one.kind == "peak_outside_steps")
+    assert (outside.figures["step"], outside.figures["phase"]) == (300, "evaluation")
+    assert "train.py:13 score" in outside.figures["source"]
+    assert "train.py:13 score" in answer.largest_at_peak[0].source
+    assert traces.load(tmp_path / "watch/rank-0.pickle").steps > 100
+
+
+@ALLOCATORS
+def test_the_watchers_memory_is_flat_over_10_000_steps(tmp_path, config):
+    script = """
+import json, psutil
+sizes = []
+for _ in range(10):
+    train(1000)
+    sizes.append([psutil.Process().memory_info().rss, torch.cuda.memory_reserved()])
+print(json.dumps(sizes))
+"""
+    done = watch(tmp_path, TINY + script, config)
+    assert "autotune watch" not in done.stderr
+    host, card = zip(*json.loads(done.stdout), strict=True)
+    print("Host MiB at each 1,000th step:", [round(size / MIB, 1) for size in host])
+    assert len(set(card)) == 1
+    assert host[-1] - host[3] < 4 * MIB  # By then the ring is full.
+    assert api.diagnose(tmp_path / "watch").figures["step"] == 10_000
+
+
+def test_a_recording_of_the_trainer_under_torchrun_replays_to_its_peak(tmp_path):
+    command = [sys.executable, "-m", "autotune", "record", "--out", "out", "--", sys.executable]
+    command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command += [JOBS / "trainer/train.py", "--output_dir", "model", "--bf16", "--max_steps", "40"]
+    command += ["--per_device_train_batch_size", "8", "--report_to", "none"]
+    subprocess.run([*command, "--save_strategy", "no"], cwd=tmp_path, check=True)
+    path = tmp_path / "out/trace-0.csv.xz"
+    trace, answer = traces.load(path), api.diagnose(path)
+    replayed_bytes = api.replay(path, configs.DEFAULT).peak_reserved_bytes
+    print(f"recorded {trace.recorded_reserved_bytes}, replayed {replayed_bytes}, {answer.uses}")
+    assert (trace.steps, trace.saves) == (40, [40])
+    assert replayed_bytes == pytest.approx(trace.recorded_reserved_bytes, rel=0.001)

@@ -1,0 +1,209 @@
+"""The watcher and `autotune record`, on real training whose tensors a stand-in card mirrors."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autotune import api, traces
+from autotune.runtime.activate import hook
+from autotune.runtime.watch import health
+from autotune.runtime.watch.health import Health, RankFiles
+from autotune.runtime.watch.trend import Trend
+
+MIB = 1 << 20
+SUPPORT = Path(__file__).parents[1] / "support"
+WEIGHTS_BYTES = 4 * 1024 * (2 * 64 * 256 + 256 + 64)
+
+SETUP = """\
+import stand_in_cuda, os, sys, torch
+stand_in_cuda.start()
+model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 64))
+optimizer = torch.optim.AdamW(model.parameters())
+def train(steps):
+    for _ in range(steps):
+        model(torch.ones(32, 64)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+def score(batches):
+    model.eval()
+    with torch.no_grad():
+        kept = [model(torch.ones(256, 64)) for _ in range(batches)]  # Line 13.
+    model.train()
+"""
+
+
+def run(folder, script, *launcher, **variables):
+    (folder / "train.py").write_text(script)
+    env = {**os.environ, "PYTHONPATH": str(SUPPORT), **variables}
+    env = hook.with_bootstrap(env) if hook.WATCH_VARIABLE in env else env
+    command = [sys.executable, *launcher, "train.py"]
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+def record(*options):
+    return "-m", "autotune", "record", "--out", "out", *options, "--", sys.executable
+
+
+def kinds(answer):
+    return [finding.kind for finding in answer.findings]
+
+
+def test_a_job_that_dies_in_an_evaluation_leaves_a_snapshot_that_names_the_line(tmp_path):
+    script = "import autotune.runtime.watch.recent as r; r.ENTRIES = 3000\n"
+    script = SETUP.replace("stand_in_cuda.start()", script.strip() + "; stand_in_cuda.start()")
+    script += """
+train(3)
+peak = torch.cuda.max_memory_allocated(0)
+torch.ones(100_000)
+train(57)
+assert torch.cuda.max_memory_allocated(0) > peak, "the watcher's resets reached the job"
+from autotune import api
+print(api.diagnose("watch").summary)
+os.chdir("/")
+score(100)
+"""
+    done = run(tmp_path, script, AUTOTUNE_WATCH="watch", STAND_IN_CARD_MIB="2000")
+    assert "Rank 0 was last at step" in done.stdout, done.stderr
+    told, _, traceback = done.stderr.partition("Traceback")
+    assert "after step 60, in an evaluation" in told
+    assert "train.py:13" in told
+    assert f"autotune diagnose {tmp_path}/watch/rank-0.pickle" in told
+    assert traceback.endswith("OutOfMemoryError: CUDA out of memory.\n")
+
+    answer = api.diagnose(tmp_path / "watch")
+    assert kinds(answer) == ["peak_outside_steps", "card_full", "out_of_memory"]
+    assert answer.findings[0].figures["step"] == 60
+    assert "train.py:13" in answer.findings[0].figures["source"]
+    assert "train.py:13" in answer.largest_at_peak[0].source
+    assert 5 < traces.load(tmp_path / "watch/rank-0.pickle").steps < 60
+    lines = [json.loads(line) for line in (tmp_path / "watch/rank-0.jsonl").open()]
+    peaks = {line["step"]: line["step_peak_bytes"] for line in lines if line["event"] == "step"}
+    assert peaks[4] >= 3 * WEIGHTS_BYTES + 400_000 * 1024 > peaks[8] == peaks[32]
+    assert [line["event"] for line in lines[-2:]] == ["out_of_memory", "exit"]
+
+
+def test_growth_is_told_once_and_a_full_disk_does_not_stop_the_job(tmp_path):
+    script = """
+leaked = []
+for step in range(100):
+    leaked.append(torch.ones(1024))
+    train(1)
+    if step == 70:  # No file can grow from here on.
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+for _ in range(20):
+    try:
+        score(1000)
+    except torch.OutOfMemoryError:
+        model.train()
+print("done")
+"""
+    done = run(tmp_path, SETUP + script, AUTOTUNE_WATCH="watch", STAND_IN_CARD_MIB="2000")
+    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr
+    assert done.stderr.count("grows by 4.0 MiB per step") == 1
+    assert done.stderr.count("File too large") == 1
+    assert done.stderr.count("ran out of memory") < 20
+    assert [path.name for path in (tmp_path / "watch").iterdir()] == ["rank-0.jsonl"]
+    [growth] = api.diagnose(tmp_path / "watch").findings
+    assert growth.figures["bytes_per_step"] == 4 * MIB
+
+
+def test_record_runs_to_the_end_and_its_trace_has_the_evaluation_and_the_save(tmp_path):
+    script = """
+import autotune.runtime.watch.recording as recording
+recording._WRITE_SECONDS = 0
+train(6); score(20); train(2)
+torch.cuda.memory._record_memory_history(None)
+torch.cuda.empty_cache()
+torch.save(model.state_dict(), "model.pt")
+print(torch.cuda.max_memory_allocated(0))
+sys.exit(7)
+"""
+    done = run(tmp_path, SETUP + script, *record())
+    assert done.returncode == 4
+    assert "Next: autotune diagnose out\nError: the command failed with exit code 7" in done.stderr
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["trace-0.csv.xz"]
+    trace = traces.load(tmp_path / "out/trace-0.csv.xz")
+    assert (trace.steps, trace.evaluations, trace.saves) == (8, [6], [8])
+    assert trace.peak_requested_bytes == int(done.stdout)
+    assert bytes(trace.column("ops")).count(b"e") == 1
+    answer = api.diagnose(tmp_path / "out")
+    assert answer.seen.complete
+    assert "after step 6, in an evaluation" in answer.findings[0].message
+    assert "holds traces already" in run(tmp_path, "", *record()).stderr
+
+
+def test_record_ends_the_ranks_of_a_launcher_after_their_steps(tmp_path):
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone")
+    script = SETUP + "try:\n    train(10**6)\nfinally:\n    open('saved', 'w')\n"
+    done = run(tmp_path, script, *record("--steps", "4"), *launcher, "--local-addr", "127.0.0.1")
+    assert done.returncode == 0, done.stderr
+    assert not (tmp_path / "saved").exists()
+    assert [traces.load(path).steps for path in (tmp_path / "out").iterdir()] == [4, 4]
+    answer = api.diagnose(tmp_path / "out")
+    assert answer.summary.startswith("The worst of 2 ranks.")
+    assert "no evaluation and no save" in answer.seen.message
+    uses = answer.uses
+    assert uses.weights_bytes == uses.gradients_bytes == WEIGHTS_BYTES
+    assert uses.optimizer_bytes == pytest.approx(2 * WEIGHTS_BYTES, rel=0.001)
+
+
+def test_a_job_without_an_optimizer_has_a_step_for_each_backward_pass(tmp_path):
+    script = """
+import torch
+from torch.utils.checkpoint import checkpoint
+weight = torch.ones((), requires_grad=True)
+for _ in range(5):
+    checkpoint(lambda x: x * 2, weight, use_reentrant=True).backward()
+from autotune.runtime.watch.clock import _clocks
+print(_clocks[0].counter.count)
+optimizer = torch.optim.SGD([weight])
+for _ in range(3):
+    weight.backward()
+optimizer.step()
+"""
+    done = run(tmp_path, script, *record())
+    assert (done.returncode, done.stdout) == (4, "5\n")
+    assert "no tensor on a GPU, so there is nothing to record. Steps seen: 1." in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_health_files_are_bounded_and_never_shared(tmp_path, monkeypatch):
+    monkeypatch.setattr(health, "MOST_HEALTH_BYTES", 10_000)
+    first, second = RankFiles(tmp_path, 0), RankFiles(tmp_path, 0)
+    for step in range(1000):
+        first.append(Health(0.0, 0, 1, step, "step", 0, MIB, 2 * MIB, MIB, 100 * MIB, step // 10))
+    assert second.snapshot_path.name == "rank-0-2.pickle"
+    assert (tmp_path / "rank-0.jsonl").stat().st_size <= 10_000
+    with (tmp_path / "rank-0.jsonl").open("a") as file:
+        file.write('{"format": 1, "time": ')
+    assert api.diagnose(tmp_path).figures["step"] == 999
+
+
+def test_lines_of_format_1_open():
+    answer = api.diagnose(Path(__file__).parents[1] / "data/formats/watch-1")
+    assert answer.summary.startswith("The worst of 2 ranks. rank-0.pickle:")
+    assert kinds(answer)[0] == "peak_outside_steps"
+
+
+@pytest.mark.parametrize(
+    ("live_bytes", "rate"),
+    [
+        (lambda step: hash((step, 1.5)) % 1000 * MIB, 0),
+        (lambda step: min(step, 30) * MIB, 0),
+        (lambda step: step // 500 * 512 * MIB, MIB),
+        (lambda step: step * MIB + hash((step, 1.5)) % 50 * MIB, MIB),
+    ],
+    ids=["varying batches", "a window that fills", "a leak each epoch", "a noisy leak"],
+)
+def test_only_steady_growth_is_a_trend(live_bytes, rate):
+    trend, highest = Trend(), 0
+    for step in range(12_000):
+        trend.add(live_bytes(step))
+        highest = max(highest, trend.bytes_per_step)
+    assert trend.bytes_per_step == pytest.approx(rate, rel=0.1)
+    assert bool(highest) == bool(rate)
