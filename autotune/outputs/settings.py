@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune import configs
-from autotune.configs import Config
+from autotune.configs import DEFAULT, EXPANDABLE, Config
+from autotune.model.candidate import Candidate
 from autotune.model.result import Judged, Screened, SearchResult
 from autotune.traces import Trace
 
@@ -46,14 +47,16 @@ def spell(parameters: Mapping[str, object]) -> str:
 
 
 def short_name(config: str) -> str:
-    parsed = Config(config)
-    if parsed.backend == "vmm":
+    if (name := family(config)) == "vmm":
         return f"vmm {knobs_of(config)['page_size']}"
-    if parsed.backend != "native":
-        return parsed.backend
-    if "expandable_segments" in parsed.options:
-        return "expandable" if config == configs.EXPANDABLE else "tuned expandable"
-    return "tuned default" if parsed.options else "default"
+    is_tuned = Config(config).backend == "native" and config not in (DEFAULT, EXPANDABLE)
+    return f"tuned {name}" if is_tuned else name
+
+
+def family(config: str) -> str:
+    """The backend, but `default` or `expandable` for torch's own."""
+    name = Candidate(Config(config)).family
+    return "default" if name == "native" else name
 
 
 def knobs_of(config: str) -> dict[str, str]:

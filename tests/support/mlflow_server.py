@@ -9,7 +9,7 @@ import urllib.request
 
 from processes import wait_until
 
-from autotune.outputs.mlflow.server import QUIET, session
+from autotune.outputs.mlflow.server import QUIET, connect, session
 from autotune.runtime.probe.ports import free_port
 from autotune.variables import variables_set
 
@@ -23,10 +23,9 @@ def answers(uri):
 @contextlib.contextmanager
 def client_of(uri):
     with session(uri):
-        from mlflow import MlflowClient
-
+        client = connect(uri)
     with variables_set(QUIET):
-        yield MlflowClient(uri)
+        yield client
 
 
 class MlflowServer:

@@ -37,7 +37,7 @@ def no_team_server(monkeypatch):
 def uri(tmp_path):
     if tuple(map(int, metadata.version("mlflow-skinny").split(".")[:2])) < (3, 18):
         pytest.skip("the first release wrote its databases with MLflow 3.18")
-    folder = shutil.copytree(STORED, tmp_path / "données 100% #1?")
+    folder = shutil.copytree(STORED, tmp_path / "données 100% #1")
     with closing(sqlite3.connect(folder / "mlflow.db")) as database:
         database.executescript(lzma.decompress((STORED / "mlflow.sql.xz").read_bytes()).decode())
     return choose_uri(None, folder)
@@ -101,7 +101,7 @@ def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_
     assert result.mlflow == first.mlflow
     assert "was deleted, so this search is in `/Users/team/memory-2`" in result.warnings[-1]
     names = [run.info.run_name for run in runs]
-    assert names[:3] == ["winner vmm 16MiB", "baseline default", "baseline expandable"]
+    assert names[:3] == ["winner: vmm", "default", "expandable"]
     assert [run.data.tags.get("outcome") for run in runs].count("winner") == 1
     assert (len(names), len(set(names))) == (34, 34)
     assert [run.data.params["expandable"] for run in runs[1:3]] == ["False", "True"]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from autotune import configs
 from autotune.configs import Config
+from autotune.configs.torch_options import LARGE_SEGMENT_MB
 from autotune.outputs import settings
 from autotune.units import parse_size
 
@@ -27,7 +28,18 @@ class Columns:
             grows = str("expandable_segments" in parsed.options)
             knobs["expandable"] = knobs["expandable_segments"] = grows
         params = {"config": config, "backend": parsed.backend, **knobs, **_sortable(knobs)}
-        return params | {"allocator": settings.short_name(config)} | job_params(parameters)
+        return _first_axes(config) | params | job_params(parameters)
+
+
+def _first_axes(config: str) -> dict[str, str]:
+    """MLflow's parallel coordinates start with the first three params in the alphabet. These two
+    and `backend` keep `config` off the plot, which cuts it short and then mislabels it."""
+    family, knobs = settings.family(config), settings.knobs_of(config)
+    page = knobs.get("page_size", _NOT_APPLICABLE)
+    if family == "expandable":
+        page = f"{knobs.get('large_segment_size_mb', LARGE_SEGMENT_MB)}MiB"
+    page_mib = _sortable({"page_size": page})["page_size_mib"]
+    return {"allocator": family, "allocator_page_mib": page_mib}
 
 
 def job_params(parameters: Mapping[str, object]) -> dict[str, str]:

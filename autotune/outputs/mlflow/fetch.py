@@ -113,13 +113,7 @@ def is_model(words: str, model: str) -> bool:
 
 @contextmanager
 def _client(uri: str) -> Iterator[Any]:
-    if database := server.sqlite_path(uri):
-        if not database.exists():
-            raise BadInput(
-                f"There is no MLflow database at {database}. Name one with --tracking-uri."
-            )
-        server.follow_move(database)
+    if (database := server.sqlite_path(uri)) and not database.exists():
+        raise BadInput(f"There is no MLflow database at {database}. Name one with --tracking-uri.")
     with server.session(uri):
-        from mlflow import MlflowClient
-
-        yield MlflowClient(uri)
+        yield server.connect(uri)

@@ -25,14 +25,8 @@ _MAX_TAG_CHARACTERS = 5000
 
 class Mirror:
     def __init__(self, destination: Destination) -> None:
-        from mlflow import MlflowClient
-
         self._to = destination
-        if (database := server.sqlite_path(destination.uri)) and not database.exists():
-            server.create_database(database)
-        elif database:
-            server.follow_move(database)
-        self._client = MlflowClient(destination.uri)
+        self._client = server.connect(destination.uri)
         self.experiment_id, self.note = self._experiment()
         self._runs: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
@@ -72,8 +66,7 @@ class Mirror:
             return str(found.experiment_id), note
         database = server.sqlite_path(self._to.uri)
         location = database and server.artifacts_uri(database)
-        kind = {"mlflow.experimentKind": "custom_model_development"}  # Or it opens on GenAI pages.
-        return str(self._client.create_experiment(name, location, kind)), note
+        return str(self._client.create_experiment(name, location)), note
 
     def _load(self, tag: str, value: str) -> None:
         """A request that timed out may still have made its run, which its repeat then doubled."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.configs import Config
 from autotune.jobfile import Job
 from autotune.model.result import Judged, SearchResult
 from autotune.outputs import settings
@@ -46,7 +47,8 @@ def concluded(entry: Entry, result: SearchResult, at: float) -> Entry:
         "warnings": len(result.warnings),
     }
     if best:
-        chosen = settings.knobs_of(best.config) | job_params(best.parameters)
+        chosen = {"backend": Config(best.config).backend} | settings.knobs_of(best.config)
+        chosen |= job_params(best.parameters)
         tags |= {WINNER_PREFIX + name: value for name, value in chosen.items()}
         figures = best.model_dump() | figures
         if ratio := best.time_ratio:
@@ -60,10 +62,14 @@ def concluded(entry: Entry, result: SearchResult, at: float) -> Entry:
 
 def _description(result: SearchResult) -> str:
     """MLflow shows its first lines alone until it is unfolded, so they hold what matters most."""
-    lines = [f"**{as_markdown(result.verdict.headline)}**"]
+    count = len(result.warnings)
+    alarm = f"\N{WARNING SIGN} {count} warning{'s' * (count > 1)} below. " if count else ""
+    lines = [f"{alarm}**{as_markdown(result.verdict.headline)}**"]
     if best := result.best:
-        chosen = f" with {settings.spell(best.parameters)}" if best.parameters else ""
-        lines[0] += as_markdown(f" Winner: `{best.config}`{chosen}. Step time: {_speed(best)}.")
+        chosen = [settings.spell(best.parameters), *best.config.split(",")]
+        lines[0] += as_markdown(
+            f" Step: {_speed(best)}. Winner: {', '.join(filter(None, chosen))}."
+        )
     lines += [f"**Warning:** {as_markdown(warning)}" for warning in result.warnings]
     table = ["| Setting | Peak reserved | Step time |", "|---|---|---|"]
     for row in settings.rows(result):

@@ -39,7 +39,7 @@ def of_settings(
         figures = metrics(one.model_dump())
         yield Entry(
             key=f"{kind} {settings.identity(one.config, one.parameters)}",
-            name=f"{'winner' if row.won else kind} {row.name}",
+            name=f"winner: {settings.family(one.config)}" if row.won else row.name,
             started_at=at,
             ended_at=at,
             status="FINISHED",
@@ -54,7 +54,7 @@ def of_settings(
         at = began_at - place * _TICK_SECONDS
         yield Entry(
             key=f"screened {settings.identity(replay.config.removeprefix('backend:'), point)}",
-            name=f"replay {place:02} {settings.short_name(replay.config)}",
+            name=f"replay {place:02}",
             started_at=at,
             ended_at=at,
             status="FINISHED",

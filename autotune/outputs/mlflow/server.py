@@ -9,12 +9,12 @@ import sqlite3
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from contextlib import chdir, closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
-from autotune.errors import AutotuneError, JobBroken
+from autotune.errors import AutotuneError, BadInput, JobBroken
 from autotune.variables import variables_set
 
 DATABASE = "mlflow.db"
@@ -51,11 +51,18 @@ def choose_experiment(given: str | None, uri: str) -> str:
 
 
 def sqlite_uri(path: Path) -> str:
-    return _SQLITE + re.sub(r"[%?#]", lambda match: quote(match[0]), str(path.absolute()))
+    from sqlalchemy import URL  # Its releases differ in what they quote.
+
+    uri = URL.create("sqlite", database=str(path.absolute())).render_as_string()
+    if sqlite_path(uri) != path.absolute():
+        raise BadInput(f"This SQLAlchemy cannot open {path}. Name a store with --tracking-uri.")
+    return uri
 
 
 def sqlite_path(uri: str) -> Path | None:
-    return Path(unquote(uri.removeprefix(_SQLITE))).absolute() if uri.startswith(_SQLITE) else None
+    from sqlalchemy import make_url
+
+    return Path(make_url(uri).database or "").absolute() if uri.startswith(_SQLITE) else None
 
 
 def artifacts_uri(database: Path) -> str:
@@ -79,16 +86,25 @@ def follow_move(database: Path) -> None:
                 store.execute(change, (before, here))
 
 
-def create_database(path: Path) -> None:
-    """Its tables take seconds to make, and MLflow cannot finish a set that was left half made."""
+def connect(uri: str) -> Any:
+    """An MlflowClient. A local database is made if it is missing."""
     from mlflow import MlflowClient
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=path.parent) as scratch:
-        made = Path(scratch, path.name)
-        MlflowClient(sqlite_uri(made)).search_experiments()
-        if not path.exists():
-            made.replace(path)
+    if not (database := sqlite_path(uri)):
+        return MlflowClient(uri)
+    if not database.exists():
+        # Its tables take seconds to make, and MLflow cannot finish a set that was left half made.
+        database.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".mlflow-", dir=database.parent) as scratch:
+            made = Path(scratch, database.name)
+            made.touch()
+            connect(sqlite_uri(made)).search_experiments()
+            if not database.exists():
+                made.replace(database)
+    follow_move(database)
+    # MLflow 2 leaves an empty `mlruns` in the current folder.
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        return MlflowClient(sqlite_uri(database))
 
 
 def all_pages(search: Callable[..., Any], *args: Any, **options: Any) -> Iterator[Any]:

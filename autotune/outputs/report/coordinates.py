@@ -46,7 +46,7 @@ def parallel(result: SearchResult, fitting: Sequence[Screened]) -> Chart | None:
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     places = np.array([values for _, values, _ in lines]).T
-    paths = [[(x, y) for y, x in enumerate(row) if not math.isnan(x)] for row in places]
+    paths = [[(x, y) for y, x in enumerate(row)] for row in places]
     colours = colormaps["viridis"](0.9 * waste[1])
     axes.add_collection(LineCollection(paths, colors=colours, alpha=0.3, linewidths=0.8))
     axes.plot([], color=colormaps["viridis"](0.0), label="Wastes little")
@@ -69,7 +69,7 @@ def parallel(result: SearchResult, fitting: Sequence[Screened]) -> Chart | None:
 
 
 def _knob_axes(replays: Sequence[Screened]) -> list[Axis]:
-    """One for each knob that varies. A replay's line skips the knobs that it does not have."""
+    """One for each knob that varies. A replay whose backend lacks it passes through `n/a`."""
     chosen = [{"backend": Config(r.config).backend} | settings.knobs_of(r.config) for r in replays]
     torchs = {name for one in chosen if one["backend"] == "native" for name in one}
     for one in chosen:
@@ -78,8 +78,9 @@ def _knob_axes(replays: Sequence[Screened]) -> list[Axis]:
     for name in dict.fromkeys(name for one in reversed(chosen) for name in one):
         values = sorted({one[name] for one in chosen if name in one}, key=magnitude)
         if len(values) > 1:
+            values += ["n/a"] * any(name not in one for one in chosen)
             at = {value: number / (len(values) - 1) for number, value in enumerate(values)}
-            places = np.array([at[one[name]] if name in one else math.nan for one in chosen])
+            places = np.array([at[one.get(name, "n/a")] for one in chosen])
             axes.append((name, places, {v: at[v] for v in values[:: -(-len(at) // _MAX_TICKS)]}))
     return axes
 
