@@ -34,7 +34,8 @@ target_link_libraries(autotune PRIVATE core)
 
 # The adapter is compiled later, against the job's own torch, so it ships as source.
 install(TARGETS autotune LIBRARY DESTINATION autotune/lib)
-install(FILES torch/adapter.cpp include/autotune.h DESTINATION autotune/lib)
+install(DIRECTORY torch/ DESTINATION autotune/lib)
+install(FILES include/autotune.h DESTINATION autotune/lib)
 
 if(AUTOTUNE_TESTS)
   # Not find_package: the CMake file in Debian's package points at /usr wherever it is unpacked.

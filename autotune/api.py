@@ -53,7 +53,7 @@ def replay(
 
     loaded = traces.load(Path(trace))
     parsed = configs.parse(config, loaded.stated_torch)
-    return replaying.replay(loaded, parsed, _bytes(capacity), prices.load())
+    return replaying.replay_in_full(loaded, parsed, _bytes(capacity), prices.load())
 
 
 def diagnose(trace: str | Path, capacity: str | int | None = None) -> Answer:

@@ -1,20 +1,21 @@
 """Predicts what a configuration would reserve for a trace, without a GPU."""
 
-import ctypes
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from autotune.configs import DEFAULT, EXPANDABLE, Config, torch_options
 from autotune.configs.torch_options import MIB
 from autotune.errors import BadInput
-from autotune.native import library
+from autotune.native import replay as native
+from autotune.native.library import Stopped as Stopped
+from autotune.native.replay import UNLIMITED
+from autotune.native.replay import Stop as Stop
 from autotune.traces import Trace
 
 USUAL_CONFIGS = (DEFAULT, EXPANDABLE, "backend:vmm")
 
-_UNLIMITED = 2**64 - 1
 _GRANULARITY_BYTES = 2 * MIB
 
 
@@ -39,6 +40,9 @@ class ReplayResult:
     replay_seconds: float
     retries: int = 0  # Times that the cache was flushed to make room.
     rounding_bytes: int = 0  # Added to the requests that were live at their peak.
+    peak_spilled_bytes: int = 0  # The most bytes of tensors on the host at once.
+    steps_spilled: int = 0  # Steps in which a request spilled. Only a run tells their time.
+    missing_bytes: int | None = None  # With `oom`: the card is too small by at least this much.
     timeline: list[TimelinePoint] = field(default_factory=list, repr=False)
 
     @property
@@ -48,49 +52,6 @@ class ReplayResult:
     def to_json(self) -> dict[str, Any]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "timeline"}
         return values | {"evidence": "predicted"}
-
-
-def _whole_numbers(names: str) -> list[tuple[str, Any]]:
-    return [(name, ctypes.c_uint64) for name in names.split()]
-
-
-# These mirror allocator/include/autotune_replay.h.
-class _NativeOptions(ctypes.Structure):
-    _fields_ = (
-        *_whole_numbers("large_segment_bytes max_split_bytes max_non_split_rounding_bytes"),
-        ("divisions", ctypes.c_uint64 * torch_options.DIVISION_INTERVALS),
-        *_whole_numbers("expandable torch_release limit_bytes"),
-        ("garbage_collection_threshold", ctypes.c_double),
-    )
-
-
-class _Price(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("microseconds", ctypes.c_double))
-
-
-class _Point(ctypes.Structure):
-    _fields_ = _whole_numbers("row requested_bytes reserved_bytes")
-
-
-class _Request(ctypes.Structure):
-    _fields_ = (
-        ("bundled_config", ctypes.c_char_p),
-        ("native", _NativeOptions),
-        ("capacity_bytes", ctypes.c_uint64),
-        ("prices", ctypes.POINTER(_Price)),
-        ("price_count", ctypes.c_uint64),
-        ("timeline", ctypes.POINTER(_Point)),
-        ("timeline_points", ctypes.c_uint64),
-    )
-
-
-class _Result(ctypes.Structure):
-    _fields_ = (
-        *_whole_numbers("peak_reserved_bytes rounded_at_peak_bytes oom retries"),
-        *_whole_numbers("pages_mapped stream_waits timeline_points"),
-        ("recurring_microseconds", ctypes.c_double),
-        ("timed_microseconds", ctypes.c_double),
-    )
 
 
 def check_replayable(config: Config) -> None:
@@ -107,27 +68,30 @@ def replay(
     capacity_bytes: int | None = None,
     prices: Mapping[str, float] | None = None,
     timeline_points: int = 0,
+    stop: Stop | None = None,
 ) -> ReplayResult:
     """Replays on a card of `capacity_bytes`, or an unlimited one. Releases the GIL.
 
-    `prices` replaces built-in prices of driver calls, in microseconds.
+    `prices` replaces built-in prices of driver calls, in microseconds. A memory fraction in
+    `config` is a share of the trace's card, where it names one, and the lower limit holds.
     """
     check_replayable(config)
-    price_list = [_Price(name.encode(), price) for name, price in (prices or {}).items()]
-    request = _Request(
-        capacity_bytes=_UNLIMITED if capacity_bytes is None else capacity_bytes,
-        prices=(_Price * len(price_list))(*price_list),
+    price_list = [native.Price(name.encode(), price) for name, price in (prices or {}).items()]
+    request = native.Request(
+        capacity_bytes=UNLIMITED if capacity_bytes is None else capacity_bytes,
+        prices=(native.Price * len(price_list))(*price_list),
         price_count=len(price_list),
-        timeline=(_Point * timeline_points)(),
+        timeline=(native.Point * timeline_points)(),
         timeline_points=timeline_points,
+        stop=stop.flag if stop else None,
     )
     if config.bundled:
         request.bundled_config = config.text.encode()
     else:
-        request.native = _native_options(config, trace, capacity_bytes or trace.card_bytes)
+        request.native = _native_options(config, trace, trace.card_bytes or capacity_bytes)
 
-    result, native, started = _Result(), library.load(), time.perf_counter()
-    library.check(native.at_replay(trace.handle, ctypes.byref(request), ctypes.byref(result)))
+    started = time.perf_counter()
+    result = native.run(trace.handle, request)
     timed = result.timed_microseconds
     return ReplayResult(
         config=config.text,
@@ -141,11 +105,27 @@ def replay(
         replay_seconds=time.perf_counter() - started,
         retries=result.retries,
         rounding_bytes=max(0, result.rounded_at_peak_bytes - trace.peak_requested_bytes),
+        peak_spilled_bytes=result.peak_spilled_bytes,
+        steps_spilled=result.steps_spilled,
+        missing_bytes=result.missing_bytes if result.oom else None,
         timeline=[
             TimelinePoint(point.row, point.requested_bytes, point.reserved_bytes)
             for point in request.timeline[: result.timeline_points]
         ],
     )
+
+
+def replay_in_full(
+    trace: Trace, config: Config, capacity_bytes: int | None, prices: Mapping[str, float] | None
+) -> ReplayResult:
+    """As `replay`, but a job that misses the card is replayed until `missing_bytes` is exact."""
+    result = replay(trace, config, capacity_bytes, prices)
+    if not result.oom:
+        return result
+    if capacity_bytes is None or replay(trace, config).oom:  # Its own memory fraction stops it.
+        return replace(result, missing_bytes=None)
+    missing_bytes = smallest_capacity(trace, config) - capacity_bytes
+    return replace(result, missing_bytes=max(missing_bytes, _GRANULARITY_BYTES))
 
 
 def smallest_capacity(trace: Trace, config: Config) -> int:
@@ -157,7 +137,7 @@ def smallest_capacity(trace: Trace, config: Config) -> int:
     def fits(units: int) -> bool:
         return not replay(trace, config, units * _GRANULARITY_BYTES).oom
 
-    too_small = (trace.peak_requested_bytes - 1) // _GRANULARITY_BYTES
+    too_small = max(0, trace.peak_requested_bytes - config.spill_bytes - 1) // _GRANULARITY_BYTES
     enough = -(-replay(trace, config).peak_reserved_bytes // _GRANULARITY_BYTES)
     while not fits(enough):  # The configuration keeps a share of the card free.
         if enough > 1 << 30:
@@ -169,20 +149,20 @@ def smallest_capacity(trace: Trace, config: Config) -> int:
     return enough * _GRANULARITY_BYTES
 
 
-def _native_options(config: Config, trace: Trace, card_bytes: int | None) -> _NativeOptions:
+def _native_options(config: Config, trace: Trace, card_bytes: int | None) -> native.NativeOptions:
     options = config.options
     segment_mb = int(options.get("large_segment_size_mb", torch_options.LARGE_SEGMENT_MB))
     fraction = float(options.get("per_process_memory_fraction", 1))
     divisions = torch_options.divisions_by_interval(options.get("roundup_power2_divisions", "0"))
     major, minor = torch_options.release(trace.torch_version)
-    return _NativeOptions(
+    return native.NativeOptions(
         large_segment_bytes=segment_mb * MIB,
-        max_split_bytes=int(options.get("max_split_size_mb", 0)) * MIB or _UNLIMITED,
+        max_split_bytes=int(options.get("max_split_size_mb", 0)) * MIB or UNLIMITED,
         max_non_split_rounding_bytes=int(options.get("max_non_split_rounding_mb", segment_mb))
         * MIB,
         divisions=tuple(divisions),
         expandable="expandable_segments" in options,
         torch_release=major * 100 + minor,
-        limit_bytes=int(fraction * card_bytes) if card_bytes and fraction < 1 else _UNLIMITED,
+        limit_bytes=int(fraction * card_bytes) if card_bytes and fraction < 1 else UNLIMITED,
         garbage_collection_threshold=float(options.get("garbage_collection_threshold", 0)),
     )

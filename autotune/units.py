@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import difflib
 import re
 from collections.abc import Iterable
@@ -25,23 +24,19 @@ _NUMBER = r"\d{1,9}(?:\.\d{1,9})?"
 _DURATION_PART = re.compile(rf"\s*({_NUMBER})\s*([a-z]+)")
 
 
-def _for_library(text: object) -> bytes:
+def _for_library(text: object) -> str:
     # split() also knows the no-break spaces that word processors put before a unit.
-    return " ".join(str(text).split()).replace("\0", "?").encode(errors="replace")
+    return " ".join(str(text).split()).replace("\0", "?")
 
 
 def parse_size(text: str | int) -> int:
     """Bytes in `512B`, `16MiB` or `40 GB`. KiB, MiB, ... are binary; kB, MB, ... are decimal."""
-    size = ctypes.c_uint64()
-    library.check(library.load().at_parse_size(_for_library(text), ctypes.byref(size)))
-    return size.value
+    return library.parse_size(_for_library(text))
 
 
 def parse_fraction(text: str | float) -> float:
     """The share in `1%` or `0.01`."""
-    share = ctypes.c_double()
-    library.check(library.load().at_parse_fraction(_for_library(text), ctypes.byref(share)))
-    return share.value
+    return library.parse_fraction(_for_library(text))
 
 
 def parse_duration(text: str | float) -> float:

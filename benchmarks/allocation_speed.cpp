@@ -14,7 +14,7 @@
 #include <string>
 #include <vector>
 
-#include "allocator.hpp"
+#include "core/allocator.hpp"
 #include "device/simulated.hpp"
 #include "traces/parser.hpp"
 

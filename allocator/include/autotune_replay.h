@@ -62,12 +62,15 @@ typedef struct {
   uint64_t price_count;
   at_timeline_point* timeline; /* Filled in with at most `timeline_points`. */
   uint64_t timeline_points;
+  const int* stop; /* May be null. Once another thread sets it, the replay ends as AT_STOPPED. */
 } at_replay_request;
 
 typedef struct {
   uint64_t peak_reserved_bytes;
   uint64_t rounded_at_peak_bytes; /* The live blocks as placed, when most was requested. */
   uint64_t oom, retries, pages_mapped, stream_waits, timeline_points;
+  uint64_t peak_spilled_bytes, steps_spilled;
+  uint64_t missing_bytes; /* With `oom`: the card is too small by at least this much. */
   double recurring_microseconds, timed_microseconds; /* Over the second half of the steps. */
 } at_replay_result;
 

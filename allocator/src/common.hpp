@@ -31,6 +31,11 @@ struct DriverError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The caller asked for the work to end early.
+struct Stopped : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // The backend or the machine cannot do what was asked.
 struct Unsupported : std::runtime_error {
   using std::runtime_error::runtime_error;

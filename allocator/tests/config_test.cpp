@@ -21,7 +21,7 @@ TEST_CASE("an error names the knob, the value and the way out") {
   const auto refuses = [](const char* text, const char* message) {
     CHECK_THROWS_WITH_AS(parse_config(text), doctest::Contains(message), BadInput);
   };
-  refuses("backend:vmm,pagesize:2MiB", "Did you mean `page_size`?");
+  refuses("backend:vmm,pagesize:2MiB", "has no knob `pagesize`");
   refuses("backend:vmm,page_size:3MiB", "page_size: `3MiB` is not a multiple of 2MiB");
   refuses("backend:vmm,page_size:16", "`16` is outside 2MiB to 4GiB");
   refuses("backend:pool,page_size:2MiB", "Its knobs are round_cutoff, min_block, reserve");

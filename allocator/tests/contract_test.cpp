@@ -18,14 +18,29 @@ void for_every_backend(Body body) {
   }
 }
 
+// The same, and then the configurations that spill, on a card of `small_card_bytes`.
+template <typename Body>
+void for_every_backend_and_spill(Bytes small_card_bytes, Body body) {
+  for_every_backend([&](const Config& config) { body(config, kUnlimited); });
+  for (const std::string& text : kSpillingConfigs) {
+    CAPTURE(text);
+    body(parse_config(text), small_card_bytes);
+  }
+}
+
+bool spills_if_it_may(Allocator& allocator, const Config& config) {
+  return (allocator.statistics().spilled_requests != 0) == (config.spill != 0);
+}
+
 }  // namespace
 
 TEST_CASE("every byte written to a block is still there when it is freed") {
-  for_every_backend([](const Config& config) {
-    HostDevice device;
+  for_every_backend_and_spill(24 * MiB, [](const Config& config, Bytes card_bytes) {
+    HostDevice device(card_bytes);
     Allocator allocator(device, config);
     Workload workload(device, allocator, 1, {9 * MiB, 16, 15, true});
     workload.run(500);
+    CHECK(spills_if_it_may(allocator, config));
     if (config.backend == BackendKind::kVmm && config.stitch_threshold == 0) {
       CHECK(device.totals()[Call::kMap].calls > device.totals()[Call::kCreatePage].calls);
       CHECK(device.totals()[Call::kReleasePage].calls > 0);
@@ -36,13 +51,14 @@ TEST_CASE("every byte written to a block is still there when it is freed") {
 }
 
 TEST_CASE("blocks never overlap, and never pass between streams without a wait") {
-  for_every_backend([](const Config& config) {
+  for_every_backend_and_spill(256 * MiB, [](const Config& config, Bytes card_bytes) {
     for (unsigned seed = 0; seed < 4; ++seed) {
-      SimulatedDevice device;
+      SimulatedDevice device(card_bytes);
       Allocator allocator(device, config);
       Workload workload(device, allocator, seed, {40 * MiB, 40, static_cast<int>(seed * seed)});
       workload.run(seed == 0 ? 20000 : 4000);
       CHECK(workload.out_of_memory == 0);
+      CHECK(spills_if_it_may(allocator, config));
       workload.finish();
     }
   });
@@ -57,18 +73,18 @@ TEST_CASE("a full card and a memory fraction are honoured, and the job goes on")
       Workload workload(device, allocator, 2, {40 * MiB, 24, 0});
       workload.run(3000);
       CHECK(workload.out_of_memory > 0);
-      CHECK(allocator.statistics().reserved_bytes.peak <= 192 * MiB * fraction);
+      CHECK(allocator.statistics().all.reserved_bytes.peak <= 192 * MiB * fraction);
       workload.finish();
     }
   });
 }
 
 TEST_CASE("a failure at each driver call in turn leaves the allocator whole") {
-  for_every_backend([](const Config& config) {
+  for_every_backend_and_spill(24 * MiB, [](const Config& config, Bytes card_bytes) {
     std::uint64_t nth = 1;
     for (bool failed = true; failed; ++nth) {
       CAPTURE(nth);
-      SimulatedDevice device;
+      SimulatedDevice device(card_bytes);
       Allocator allocator(device, config);
       Workload workload(device, allocator, 3, {14 * MiB, 12, 30});
       device.fail_call(nth);
@@ -76,6 +92,7 @@ TEST_CASE("a failure at each driver call in turn leaves the allocator whole") {
       failed = !device.failure_pending();
       device.fail_call(0);
       workload.run(40);
+      REQUIRE(spills_if_it_may(allocator, config));
       workload.finish();
     }
     CHECK(nth > 50);
@@ -83,9 +100,10 @@ TEST_CASE("a failure at each driver call in turn leaves the allocator whole") {
 }
 
 TEST_CASE("threads share one allocator") {
-  for_every_backend([](const Config& config) {
-    HostDevice device;
+  for_every_backend_and_spill(4 * MiB, [](const Config& config, Bytes card_bytes) {
+    HostDevice device(card_bytes);
     Allocator allocator(device, config);
+    allocator.set_neighbour([] { std::this_thread::yield(); });
     std::atomic<int> damaged{0};
     const auto work = [&](Stream stream) {
       std::mt19937_64 random(stream);
@@ -107,6 +125,7 @@ TEST_CASE("threads share one allocator") {
     for (std::thread& thread : threads) thread.join();
     allocator.empty_cache();
     CHECK(damaged == 0);
+    CHECK(spills_if_it_may(allocator, config));
     CHECK(device.open_handles() == 0);
   });
 }
@@ -120,10 +139,10 @@ TEST_CASE("a block that another stream uses is held until that stream is done") 
     allocator.record_stream(block, 7);
     allocator.free(block);
     allocator.free(allocator.allocate(1, 0));
-    CHECK(allocator.statistics().requested_bytes.current == 4 * MiB);
+    CHECK(allocator.statistics().all.requested_bytes.current == 4 * MiB);
     device.finish(7);
     allocator.free(allocator.allocate(1, 0));
-    CHECK(allocator.statistics().requested_bytes.current == 0);
+    CHECK(allocator.statistics().all.requested_bytes.current == 0);
   });
 }
 
@@ -147,7 +166,7 @@ TEST_CASE("the reserve is left free") {
     allocator.free(allocator.allocate(60 * MiB, 0));
     allocator.free(allocator.allocate(88 * MiB, 0));
     CHECK_THROWS_AS(allocator.allocate(100 * MiB, 0), OutOfMemory);
-    CHECK(allocator.statistics().reserved_bytes.peak <= 96 * MiB);
+    CHECK(allocator.statistics().all.reserved_bytes.peak <= 96 * MiB);
   });
 }
 
@@ -157,10 +176,10 @@ TEST_CASE("odd requests") {
     Allocator allocator(device, config);
     CHECK(allocator.allocate(0, 0) == 0);
     CHECK_THROWS_AS(allocator.allocate(kUnlimited, 0), OutOfMemory);
-    CHECK_THROWS_AS(allocator.free(4096), std::invalid_argument);
+    CHECK(allocator.free(4096) == 0);
     CHECK_THROWS_WITH(allocator.allocate(2 * GiB, 0),
-                      doctest::Contains("CUDA out of memory. Tried to allocate 2.00 GiB with 0 B "
-                                        "live and 0 B reserved. The card has 1.00 GiB free"));
+                      doctest::Contains("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has "
+                                        "a total capacity of 1.00 GiB of which 1.00 GiB is free."));
   });
 }
 

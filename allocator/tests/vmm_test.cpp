@@ -1,46 +1,8 @@
-#include "backends/views.hpp"
-#include "workload.hpp"
+#include "backends/vmm/views.hpp"
+#include "rig.hpp"
 
 using namespace autotune;
 using namespace autotune::testing;
-
-namespace {
-
-struct Rig {
-  explicit Rig(const std::string& knobs, Bytes capacity = kUnlimited)
-      : device(capacity), allocator(device, parse_config("backend:vmm," + knobs)) {}
-
-  // Leaves two holes of 32 MiB with a live block between them.
-  void fragment() {
-    const Address first = allocator.allocate(32 * MiB, 0);
-    allocator.allocate(16 * MiB, 0);
-    allocator.free(allocator.allocate(32 * MiB, 0));
-    allocator.free(first);
-  }
-
-  // Activations that grow with `tokens`, freed in an order that fragments.
-  void train_step(Bytes tokens, std::mt19937_64& random) {
-    std::vector<Address> kept;
-    for (int layer = 0; layer < 6; ++layer) {
-      const Address scratch = allocator.allocate(tokens * (5000 + random() % 3000), 0);
-      kept.push_back(allocator.allocate(tokens * (1000 + random() % 9000), 0));
-      kept.push_back(allocator.allocate(tokens * 16, 0));
-      allocator.free(scratch);
-    }
-    for (const Address block : kept) {
-      allocator.free(block);
-      allocator.free(allocator.allocate(tokens * (9000 + random() % 20000), 0));
-    }
-  }
-
-  Bytes reserved() { return allocator.statistics().reserved_bytes.current; }
-  std::uint64_t calls() const { return device.totals().all_calls(); }
-
-  SimulatedDevice device;
-  Allocator allocator;
-};
-
-}  // namespace
 
 TEST_CASE("scattered holes are stitched, and the view serves later requests for free") {
   for (const char* knobs : {"expandable:True", "expandable:False"}) {
@@ -81,21 +43,6 @@ TEST_CASE("min_page_size cuts the last page, and headroom grows in place of a st
   CHECK(roomy.reserved() == 96 * MiB);
 }
 
-TEST_CASE("free pages pass to another stream behind an event, without a host wait") {
-  Rig shared("share_streams:True"), apart("share_streams:False");
-  for (Rig* rig : {&shared, &apart}) {
-    for (const Stream stream : {0, 1}) {
-      const Address block = rig->allocator.allocate(32 * MiB, stream);
-      rig->device.launch(block, 32 * MiB, stream);
-      rig->allocator.free(block);
-    }
-    CHECK(rig->device.totals()[Call::kSynchronize].calls == 0);
-  }
-  CHECK(shared.reserved() == 32 * MiB);
-  CHECK(shared.device.totals()[Call::kWaitEvent].calls == 1);
-  CHECK(apart.reserved() == 64 * MiB);
-}
-
 TEST_CASE("a view with a live block does not pin its other pages") {
   Rig rig("");
   rig.fragment();
@@ -133,6 +80,7 @@ TEST_CASE("ten thousand steps of new shapes leave views and bookkeeping bounded"
       slot = rig.allocator.allocate(MiB + random() % (60 * MiB), 0);
     }
     rig.train_step(3000 + random() % 1000, random);
+    rig.device.finish_all();
     const int half = step >= 5000;
     records[half] = std::max(records[half], rig.allocator.bookkeeping_records());
     address_space[half] = std::max(address_space[half], rig.device.address_space_bytes());
@@ -140,6 +88,62 @@ TEST_CASE("ten thousand steps of new shapes leave views and bookkeeping bounded"
   CHECK(rig.device.totals()[Call::kFreeRange].calls > Views::kMaxViews);
   CHECK(records[1] <= records[0] * 1.05);
   CHECK(address_space[1] <= address_space[0] * 1.05);
+}
+
+TEST_CASE("more holes than a search would look at are stitched without growth") {
+  Rig rig("page_size:8MiB,expandable:False");
+  std::vector<Address> blocks(1025);
+  for (Address& block : blocks) block = rig.allocator.allocate(8 * MiB, 0);
+  for (const Address block : blocks) rig.allocator.free(block);
+  rig.allocator.allocate(1025 * 8 * MiB, 0);
+  CHECK(rig.reserved() == 1025 * 8 * MiB);
+}
+
+TEST_CASE("as a cache grows, the search for a view costs less for each page that it places") {
+  Rig rig("page_size:4MiB");
+  std::vector<Address> cache(32);
+  std::vector<std::uint64_t> steps;
+  for (Bytes tokens = 128; tokens <= 2048; ++tokens) {
+    for (Address& layer : cache)
+      rig.allocator.free(std::exchange(layer, rig.allocator.allocate(tokens * MiB / 16, 0)));
+    rig.device.finish_all();
+    if (tokens % 512 == 0) steps.push_back(rig.allocator.statistics().search_steps);
+  }
+  // Blocks have 2.3 times as many pages in the last quarter as in the second.
+  CHECK(steps[3] - steps[2] < 1.5 * (steps[1] - steps[0]));
+  CHECK(steps[3] - steps[2] < 512 * cache.size() * Views::kMaxViews / 2);
+}
+
+TEST_CASE("a job that flushes in every step gets few pages and no views, while the card has room") {
+  const auto maps_in_a_late_step = [](Bytes card_bytes) {
+    Rig rig("", card_bytes);
+    std::uint64_t maps = 0;
+    for (int step = 0; step < 8; ++step) {
+      maps = rig.device.totals()[Call::kMap].calls;
+      Address held = 0;
+      for (Bytes size = 100; size <= 200; size += 50) {
+        rig.allocator.free(std::exchange(held, rig.allocator.allocate(size * MiB, 0)));
+      }
+      rig.allocator.free(held);
+      rig.allocator.empty_cache();
+      REQUIRE(rig.reserved() == 0);
+    }
+    return rig.device.totals()[Call::kMap].calls - maps;
+  };
+  CHECK(maps_in_a_late_step(4 * GiB) < 350 / 20);  // Expandable segments map pages of 20 MiB.
+  CHECK(maps_in_a_late_step(368 * MiB) > 350 / 16);
+}
+
+TEST_CASE("the device's granularity is used, or refused by name") {
+  for (const Bytes granularity : {64 * KiB, 8 * MiB}) {
+    Rig rig("min_page_size:2MiB", 256 * MiB, {granularity});
+    Workload workload(rig.device, rig.allocator, 6, {40 * MiB, 24, 10});
+    workload.run(1500);
+    CHECK(workload.scattered_blocks > 0);
+    workload.finish();
+  }
+  CHECK_THROWS_WITH_AS(Rig("page_size:4MiB", kUnlimited, {8 * MiB}),
+                       doctest::Contains("multiples of 8MiB"), Unsupported);
 }
 
 TEST_CASE("the simulated device rejects what a GPU would let corrupt data") {
@@ -151,4 +155,8 @@ TEST_CASE("the simulated device rejects what a GPU would let corrupt data") {
   device.launch(base, MiB, 0);
   CHECK_THROWS_WITH(device.launch(base, 1, 1), doctest::Contains("without a wait"));
   CHECK_THROWS_WITH(device.unmap(base, 2 * MiB), doctest::Contains("running kernel"));
+  device.destroy_stream(1);
+  CHECK_THROWS_WITH(device.record_event(1), doctest::Contains("destroyed stream"));
+  device.set_receiving(true);
+  CHECK_THROWS_WITH(device.synchronize(), doctest::Contains("early receive"));
 }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "allocator.hpp"
+#include "core/allocator.hpp"
 #include "device/simulated.hpp"
 
 namespace autotune::testing {
@@ -17,12 +17,23 @@ namespace autotune::testing {
 inline const std::vector<std::string> kConfigs = {
     "backend:vmm,page_size:2MiB",
     "backend:vmm,page_size:4MiB,expandable:False",
+    "backend:vmm,page_size:4MiB,share_behind_wait:True",
     "backend:vmm,page_size:8MiB,min_page_size:2MiB,headroom:0.05",
     "backend:vmm,page_size:2MiB,stitch_threshold:off,share_streams:False",
     "backend:vmm,page_size:6MiB,stitch_threshold:5MiB,round_cutoff:1MiB,min_block:4KiB",
     "backend:pool,round_cutoff:2MiB,min_block:4KiB",
     "backend:async",
     "backend:managed,round_cutoff:4MiB"};
+
+// These run on a card that is too small for the workload.
+inline const std::vector<std::string> kSpillingConfigs = {
+    "backend:vmm,page_size:4MiB,spill:1GiB",
+    "backend:vmm,page_size:2MiB,expandable:False,share_behind_wait:True,spill:1GiB"};
+
+// Orders later work on `stream` after the work that is queued on `earlier` now.
+inline void order_after(Device& device, Stream stream, Stream earlier) {
+  wait_and_drop(device, stream, device.record_event(earlier));
+}
 
 // The bytes of a block on the host device.
 inline void fill(Address address, Bytes bytes, std::uint64_t tag) {
@@ -70,9 +81,10 @@ class Workload {
     while (!live_.empty()) free_one();
     allocator_.empty_cache();
     const at_statistics statistics = allocator_.statistics();
-    REQUIRE(statistics.requested_bytes.current == 0);
-    REQUIRE(statistics.reserved_bytes.current == 0);
-    REQUIRE(device_.used_bytes() == 0);
+    REQUIRE(statistics.all.requested_bytes.current == 0);
+    REQUIRE(statistics.all.reserved_bytes.current == 0);
+    REQUIRE(statistics.spilled_bytes.current == 0);
+    REQUIRE(device_.used_bytes() + device_.host_bytes() == 0);
     REQUIRE(device_.open_handles() == 0);
   }
 
@@ -94,6 +106,7 @@ class Workload {
   void step() {
     const auto dice = static_cast<int>(below(1000));
     if (dice < shape_.releases_per_thousand) return allocator_.empty_cache();
+    if (dice > 985) return device_.finish_all();
     if (dice > 940) return device_.finish(below(3));
     if (dice > 890 && !live_.empty()) return use_on_another_stream(live_[below(live_.size())]);
     below(2 * shape_.most_live) > 2 * live_.size() ? allocate_one() : free_one();
@@ -132,7 +145,7 @@ class Workload {
     if (device_.physical(live.address, live.bytes) != live.physical) FAIL("a live block moved");
     if (shape_.writes) REQUIRE(intact(live.address, live.bytes, live.tag));
     for (const auto& part : live.physical) taken_.erase(part.first);
-    allocator_.free(live.address);
+    REQUIRE(allocator_.free(live.address) == live.bytes);
   }
 
   SimulatedDevice& device_;

@@ -39,21 +39,46 @@ def replay(
     for text in texts:  # Before a long file is read.
         replaying.check_replayable(configs.parse(text))
     loaded = traces.load(trace, device)
-    parsed = [configs.parse(text, loaded.torch_version) for text in texts]
+    parsed = [configs.parse(text, loaded.stated_torch) for text in texts]
     stored_prices = prices.load()
-    results = [replaying.replay(loaded, one, capacity_bytes, stored_prices) for one in parsed]
+    results = [
+        replaying.replay_in_full(loaded, one, capacity_bytes, stored_prices) for one in parsed
+    ]
     if as_json:
-        for text, result in zip(texts, results, strict=True):
-            print(json.dumps(result.to_json() | {"config": text, "canonical": result.config}))
-    else:
-        _print_table(loaded, results)
+        for text, one, result in zip(texts, parsed, results, strict=True):
+            assumed = " ".join(filter(None, (loaded.assumption, one.assumption))) or None
+            more = {"canonical": one.text, "capacity_bytes": capacity_bytes, "assumption": assumed}
+            print(json.dumps(result.to_json() | {"config": text} | more))
+        return
+    _print_table(loaded, results, capacity_bytes)
+    notes = [_note(loaded, result) for result in results]
+    for note in dict.fromkeys([*notes, loaded.assumption, *(one.assumption for one in parsed)]):
+        if note:
+            print(note)
 
 
-def _print_table(trace: traces.Trace, results: list[replaying.ReplayResult]) -> None:
+def _note(trace: traces.Trace, result: replaying.ReplayResult) -> str | None:
+    if result.missing_bytes:
+        return (
+            f"{result.config} needs a card that is {-(-result.missing_bytes >> 20):,} MiB larger."
+        )
+    if result.peak_spilled_bytes and not result.oom:
+        return (
+            f"{result.config} has up to {format_size(result.peak_spilled_bytes)} on the host, and "
+            f"spills in {result.steps_spilled:,} of {max(trace.steps, 1):,} steps. The slowdown "
+            "leaves out the time on the bus, which only a run can tell."
+        )
+    return None
+
+
+def _print_table(
+    trace: traces.Trace, results: list[replaying.ReplayResult], capacity_bytes: int | None
+) -> None:
     """The configuration comes last and is never wrapped, so that it can be copied."""
+    card = f" for a card of {format_size(capacity_bytes)}" if capacity_bytes else ""
     print(
         f"{trace.events:,} events in {trace.steps:,} steps request "
-        f"{format_size(trace.peak_requested_bytes)} at their peak. Predicted:"
+        f"{format_size(trace.peak_requested_bytes)} at their peak. Predicted{card}:"
     )
     row = "{:>13}  {:>10}  {:>8}  {:>7}  {}".format
     print(row("Reserved", "Efficiency", "Slowdown", "Retries", "Configuration"))

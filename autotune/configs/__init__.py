@@ -1,6 +1,5 @@
 """Allocator configurations, in torch's `key:value,key:value` syntax."""
 
-from autotune.configs.bundled import knobs
 from autotune.configs.config import (
     BACKENDS,
     DEFAULT,
@@ -10,6 +9,7 @@ from autotune.configs.config import (
     option_names,
     parse,
 )
+from autotune.native.tables import knobs
 
 __all__ = [
     "BACKENDS",

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from autotune.configs import bundled, torch_options
+from autotune.configs import torch_options
 from autotune.errors import BadInput
-from autotune.native import library
+from autotune.native import library, tables
 from autotune.units import nearest
 
 DEFAULT = "backend:native"
@@ -13,7 +13,8 @@ EXPANDABLE = "backend:native,expandable_segments:True"
 MAX_CHARACTERS = 4096
 
 _TORCH_BACKENDS = ("native", "cudaMallocAsync")
-BACKENDS = (*_TORCH_BACKENDS, "vmm", "pool", "async", "managed")
+BACKENDS = (*_TORCH_BACKENDS, *(backend["name"] for backend in tables.backends()))
+_REPLAYABLE = ("native", *(each["name"] for each in tables.backends() if each["replayable"]))
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,21 @@ class Config:
 
     @property
     def replayable(self) -> bool:
-        return self.backend in ("native", "vmm", "pool")
+        return self.backend in _REPLAYABLE
+
+    @property
+    def spill_bytes(self) -> int:
+        return library.parse_size(self.options.get("spill", "0"))
+
+    @property
+    def assumption(self) -> str | None:
+        """What this setting assumes of the job, beyond what torch's allocator does."""
+        assumed = [
+            f"`{knob['name']}` assumes that {knob['assumption']}."
+            for knob in tables.knobs()
+            if knob["assumption"] and knob["name"] in self.options
+        ]
+        return " ".join(assumed) or None
 
 
 def parse(text: str, torch_version: str | None = None) -> Config:
@@ -64,7 +79,7 @@ def parse(text: str, torch_version: str | None = None) -> Config:
 def option_names(backend: str) -> list[str]:
     if backend in _TORCH_BACKENDS:
         return list(torch_options.OPTIONS)
-    return [knob["name"] for knob in bundled.knobs() if backend in knob["backends"]]
+    return [knob["name"] for knob in tables.knobs() if backend in knob["backends"]]
 
 
 def environment(config: Config, fallback: Config | None = None) -> dict[str, str]:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from autotune.errors import BadInput
+from autotune.native.replay import DIVISION_INTERVALS
 from autotune.units import parse_fraction, parse_size
 
 Release = tuple[int, int]
 
 MIB = 1 << 20
 LARGE_SEGMENT_MB = 20
-DIVISION_INTERVALS = 16  # One for each power of two from 1 MiB up.
 _MOST_MB = 1 << 30
 
 

@@ -26,6 +26,7 @@ _MEMORY_KINDS = {
     "memory pools": "backend:async",
     "managed memory": "backend:managed",
 }
+_HOST_PAGES = "host pages"
 _TORCH_ONLY = "A search will tune torch's own settings only."
 
 
@@ -50,9 +51,12 @@ def examine() -> Examination:
         built = _probed("adapter", _TORCH_ONLY, "build_adapter")
         checks = [_gpu(), _driver(), version.result(), _compiler(), built, _hook()]
         if gpus and built.status == "ok":
-            checks += threads.map(_memory_kind, _MEMORY_KINDS)
+            host = threads.submit(_probed, _HOST_PAGES, "Jobs cannot spill.", "use_host_pages")
+            checks += [*threads.map(_memory_kind, _MEMORY_KINDS), host.result()]
         else:
-            checks += [_skipped(name, "a GPU and the adapter") for name in _MEMORY_KINDS]
+            checks += [
+                _skipped(name, "a GPU and the adapter") for name in (*_MEMORY_KINDS, _HOST_PAGES)
+            ]
     if not gpus:
         return Examination(checks=[*checks, _skipped("prices", "a GPU")])
     try:

@@ -5,7 +5,6 @@ The last line of output is the answer, as JSON. A failure is an exception.
 
 from __future__ import annotations
 
-import ctypes
 import json
 import sys
 
@@ -40,12 +39,22 @@ def use_backend(config: str) -> str:
     return f"written and read back under {config}"
 
 
+def use_host_pages() -> str:
+    """Under a cap of 32 MiB, half of this tensor lies on the host."""
+    import torch
+
+    adapter.install(torch, "backend:vmm,spill:128MiB")
+    torch.cuda.set_per_process_memory_fraction((32 << 20) / torch.cuda.mem_get_info()[1])
+    values = torch.arange(16 << 20, dtype=torch.int32, device="cuda")
+    if not (adapter.spilled_bytes(0)[0] and values.cpu().diff().eq(1).all()):
+        raise JobBroken("what was written did not read back")
+    return "a tensor that spilled was written and read back"
+
+
 def measure() -> dict[str, dict[str, float]]:
     import torch
 
-    prices = ctypes.c_char_p()
-    library.check(library.load().at_measure_prices(0, ctypes.byref(prices)))
-    return {"prices": json.loads(prices.value or b""), "bandwidth": bandwidth.measure(torch)}
+    return {"prices": library.measure_prices(0), "bandwidth": bandwidth.measure(torch)}
 
 
 if __name__ == "__main__":

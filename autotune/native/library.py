@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import json
 import os
 from pathlib import Path
 
 from autotune.errors import AutotuneError, BadInput
 
-_BAD_INPUT = 2
+
+class Unsupported(AutotuneError):
+    """The backend or the machine cannot do what was asked."""
+
+
+class Stopped(AutotuneError):
+    """A replay was told to stop."""
+
+
+_ERRORS = {2: BadInput, 4: Unsupported, 6: Stopped}  # By the statuses of autotune.h.
 
 
 def directory() -> Path:
@@ -33,7 +43,7 @@ def check(status: int) -> None:
     """Raises the calling thread's last error unless `status` is AT_OK."""
     if status:
         message = load().at_last_error().decode(errors="replace")
-        raise (BadInput if status == _BAD_INPUT else AutotuneError)(message)
+        raise _ERRORS.get(status, AutotuneError)(message)
 
 
 def normalize_config(text: str) -> str:
@@ -41,6 +51,25 @@ def normalize_config(text: str) -> str:
     canonical = ctypes.c_char_p()
     check(load().at_normalize_config(text.encode(errors="replace"), ctypes.byref(canonical)))
     return (canonical.value or b"").decode()
+
+
+def parse_size(text: str) -> int:
+    size = ctypes.c_uint64()
+    check(load().at_parse_size(text.encode(errors="replace"), ctypes.byref(size)))
+    return size.value
+
+
+def parse_fraction(text: str) -> float:
+    share = ctypes.c_double()
+    check(load().at_parse_fraction(text.encode(errors="replace"), ctypes.byref(share)))
+    return share.value
+
+
+def measure_prices(device: int) -> dict[str, float]:
+    """Microseconds for each kind of driver call. The GPU should be idle."""
+    prices = ctypes.c_char_p()
+    check(load().at_measure_prices(device, ctypes.byref(prices)))
+    return json.loads(prices.value or b"")
 
 
 def cache_directory() -> Path:

@@ -19,7 +19,6 @@ from autotune.errors import JobBroken
 from autotune.native import library
 
 FAILURE = "cannot build the autotune adapter"
-_SOURCES = ("adapter.cpp", "autotune.h")
 
 
 def find_compiler() -> str | None:
@@ -71,11 +70,14 @@ def build(torch: Any) -> Path:
     digest = hashlib.sha256(
         f"{torch.version.git_version} {torch.version.cuda} {cxx11_abi}".encode()
     )
-    for name in _SOURCES:
-        digest.update((library.directory() / name).read_bytes())
-    target = library.cache_directory() / f"adapter-{torch.__version__}-{digest.hexdigest()[:16]}.so"
-    if target.exists():
-        return target
+    for source in sorted(library.directory().iterdir()):
+        if source.suffix in (".cpp", ".hpp", ".h"):
+            digest.update(source.read_bytes())
+    name = f"adapter-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    target = library.cache_directory() / name
+    for built in (library.directory() / name, target):  # A bundle brings its own.
+        if built.exists():
+            return built
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.with_suffix(".lock").open("w") as lock:

@@ -23,7 +23,8 @@ library.check(native.at_allocate(allocator, size, stream, ctypes.byref(address))
 def allocate(folder, config, **bodies):
     """Every driver call succeeds, but for those in `bodies`."""
     names = [*re.findall(r'"(cu\w+)"', DECLARATIONS.read_text()), "cuGetErrorString"]
-    bodies = {"cuDeviceGetAttribute": "*out = 1; return 0;", **bodies}
+    answers = {"cuDeviceGetAttribute": 1, "cuMemGetAllocationGranularity": 2 << 20}
+    bodies = {name: f"*out = {value}; return 0;" for name, value in answers.items()} | bodies
     source = "".join(
         f"int {name}(int* out) {{ {bodies.get(name, 'return 0;')} }}" for name in names
     )

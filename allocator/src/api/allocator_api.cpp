@@ -1,18 +1,52 @@
-#include "allocator.hpp"
+#include <cstdio>
+
 #include "api/status.hpp"
 #include "config/values.hpp"
+#include "core/allocator.hpp"
+#include "core/spill_notices.hpp"
 #include "device/cuda.hpp"
 #include "device/price_probe.hpp"
+#include "ipc/received.hpp"
+#include "ipc/sender.hpp"
 
 using namespace autotune;
 
 struct at_allocator {
   at_allocator(const Config& config, int ordinal)
-      : device(open_cuda_device(ordinal)), allocator(*device, config) {}
+      : device(open_cuda_device(ordinal)),
+        notices(config.spill,
+                [ordinal](const std::string& line) {
+                  std::fprintf(stderr, "autotune, GPU %d: %s\n", ordinal, line.c_str());
+                }),
+        allocator(*device, config) {
+    if (config.spill != 0) allocator.observe(SpillNotices::observe, &notices);
+  }
 
   std::unique_ptr<Device> device;
+  SpillNotices notices;
   Allocator allocator;
+  std::mutex sender_mutex;
+  std::optional<ipc::Sender> sender;  // Made when the first block is sent.
 };
+
+struct at_received {
+  at_received(const at_ticket& ticket, int ordinal)
+      : device(open_cuda_device(ordinal)), pages(*device, ticket) {}
+
+  std::unique_ptr<Device> device;
+  ipc::Received pages;
+};
+
+namespace {
+
+// For calls that give a block's size, or 0 for an address that is not ours.
+template <typename Body>
+int with_block(uint64_t* bytes, Body body) {
+  const int status = guarded([&] { *bytes = body(); });
+  return status == AT_OK && *bytes == 0 ? AT_NOT_OURS : status;
+}
+
+}  // namespace
 
 int at_create(const char* config, int ordinal, at_allocator** allocator) {
   return guarded([&] { *allocator = new at_allocator(parse_config(config), ordinal); });
@@ -24,32 +58,45 @@ int at_allocate(at_allocator* self, uint64_t bytes, uint64_t stream, uint64_t* a
   return guarded([&] { *address = self->allocator.allocate(bytes, stream); });
 }
 
-int at_owns(at_allocator* self, uint64_t address, int* owns) {
-  return guarded([&] { *owns = self->allocator.owns(address); });
+int at_block_bytes(at_allocator* self, uint64_t address, uint64_t* bytes) {
+  return with_block(bytes, [&] { return self->allocator.bytes_at(address); });
 }
 
-int at_free(at_allocator* self, uint64_t address) {
-  return guarded([&] { self->allocator.free(address); });
+int at_free(at_allocator* self, uint64_t address, uint64_t* bytes) {
+  return with_block(bytes, [&] { return self->allocator.free(address); });
 }
 
 int at_record_stream(at_allocator* self, uint64_t address, uint64_t stream) {
-  return guarded([&] { self->allocator.record_stream(address, stream); });
+  uint64_t bytes = 0;
+  return with_block(&bytes, [&] { return self->allocator.record_stream(address, stream); });
 }
 
 int at_empty_cache(at_allocator* self) {
   return guarded([&] { self->allocator.empty_cache(); });
 }
 
-int at_set_memory_fraction(at_allocator* self, double fraction) {
-  return guarded([&] { self->allocator.set_memory_fraction(fraction); });
-}
-
 int at_add_peer(at_allocator* self, int ordinal) {
   return guarded([&] { self->allocator.add_peer(ordinal); });
 }
 
-int at_largest_cached(at_allocator* self, uint64_t* bytes) {
-  return guarded([&] { *bytes = self->allocator.largest_cached_bytes(); });
+int at_largest_available(at_allocator* self, uint64_t* bytes) {
+  return guarded([&] { *bytes = self->allocator.largest_available_bytes(); });
+}
+
+int at_set_memory_fraction(at_allocator* self, double fraction) {
+  return guarded([&] { self->allocator.set_memory_fraction(fraction); });
+}
+
+int at_set_neighbour_bytes(at_allocator* self, uint64_t bytes) {
+  return guarded([&] { self->allocator.set_neighbour_bytes(bytes); });
+}
+
+int at_set_neighbour(at_allocator* self, void (*relieve)(void*), void* context) {
+  return guarded([&] { self->allocator.set_neighbour([=] { relieve(context); }); });
+}
+
+int at_set_capture(at_allocator* self, at_capture capture) {
+  return guarded([&] { self->allocator.set_capture(capture); });
 }
 
 int at_get_statistics(at_allocator* self, at_statistics* statistics) {
@@ -64,20 +111,41 @@ int at_reset_totals(at_allocator* self) {
   return guarded([&] { self->allocator.reset_totals(); });
 }
 
-int at_begin_capture(at_allocator* self, at_pool_id pool, at_stream_filter filter, void* context) {
+int at_observe(at_allocator* self, void (*observer)(void*, const at_event*), void* context) {
+  return guarded([&] { self->allocator.observe(observer, context); });
+}
+
+int at_stop_observing(at_allocator* self, void* context) {
+  return guarded([&] { self->allocator.stop_observing(context); });
+}
+
+int at_each_segment(at_allocator* self, void (*visit)(void*, const at_segment*), void* context) {
   return guarded([&] {
-    self->allocator.begin_capture({pool.first, pool.second},
-                                  [=](Stream stream) { return filter(context, stream) != 0; });
+    for (const auto& [run, blocks] : self->allocator.segments()) {
+      const at_segment segment{run.address,    run.bytes,     run.stream,   run.small,
+                               run.expandable, blocks.data(), blocks.size()};
+      visit(context, &segment);
+    }
   });
 }
 
-int at_end_capture(at_allocator* self, at_pool_id pool) {
-  return guarded([&] { self->allocator.end_capture({pool.first, pool.second}); });
+int at_send(at_allocator* self, uint64_t address, at_ticket* ticket, uint64_t* offset) {
+  return guarded([&] {
+    const std::lock_guard<std::mutex> guard(self->sender_mutex);
+    if (!self->sender) self->sender.emplace(self->allocator);
+    std::tie(*ticket, *offset) = self->sender->offer(address);
+  });
 }
 
-int at_release_pool(at_allocator* self, at_pool_id pool) {
-  return guarded([&] { self->allocator.release_pool({pool.first, pool.second}); });
+int at_receive(const at_ticket* ticket, int ordinal, at_received** received, uint64_t* base) {
+  return guarded([&] { *base = (*received = new at_received(*ticket, ordinal))->pages.base(); });
 }
+
+int at_add_peer_to_received(at_received* received, int ordinal) {
+  return guarded([&] { received->pages.add_peer(ordinal); });
+}
+
+void at_close_received(at_received* received) { delete received; }
 
 int at_measure_prices(int ordinal, const char** json) {
   return guarded([&] {

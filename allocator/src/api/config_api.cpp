@@ -6,6 +6,8 @@ using namespace autotune;
 
 const char* at_knob_table() { return hand_out(knob_table_json()); }
 
+const char* at_backend_table() { return hand_out(backend_table_json()); }
+
 int at_normalize_config(const char* text, const char** canonical) {
   return guarded([&] { *canonical = hand_out(canonical_text(parse_config(text))); });
 }

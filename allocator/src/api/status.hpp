@@ -24,6 +24,8 @@ int guarded(Body&& body) noexcept {
     return fail(AT_OUT_OF_MEMORY, error.what());
   } catch (const Unsupported& error) {
     return fail(AT_UNSUPPORTED, error.what());
+  } catch (const Stopped& error) {
+    return fail(AT_STOPPED, error.what());
   } catch (const std::exception& error) {
     return fail(AT_FAILED, error.what());
   }

@@ -2,16 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <variant>
-#include <vector>
 
 #include "config/values.hpp"
 
 namespace autotune {
 namespace {
 
-constexpr std::string_view kBackendNames[] = {"vmm", "pool", "async", "managed"};
 enum : unsigned { kVmm = 1, kPool = 2, kAsync = 4, kManaged = 8 };
 enum class Sizes { kAny, kAnyOrOff, kWholeGranules, kPowerOfTwo };
 
@@ -22,6 +19,7 @@ struct Knob {
   std::string fallback, min, max;
   Sizes sizes;
   std::string help;
+  std::string assumption = {};  // What the job must promise once the knob leaves its default.
 };
 
 // clang-format off
@@ -35,7 +33,12 @@ const Knob kKnobs[] = {
   {"expandable", kVmm, &Config::expandable, "True", "", "", Sizes::kAny,
    "Grow one address range. False makes a separate segment for each growth."},
   {"share_streams", kVmm, &Config::share_streams, "True", "", "", Sizes::kAny,
-   "Before growing, take free memory from other streams, behind an event."},
+   "Before growing, take free pages from other streams, if the device has finished with them."},
+  {"share_behind_wait", kVmm, &Config::share_behind_wait, "False", "", "", Sizes::kAny,
+   "Also take memory that the device may still use, and make the stream wait for all queued work.",
+   "no queued GPU work waits for work that is queued later, as a receive that is posted early does"},
+  {"spill", kVmm, &Config::spill, "0B", "0B", "4TiB", Sizes::kAny,
+   "The most pinned host memory that may serve requests when the card cannot. 0B is off."},
   {"headroom", kVmm, &Config::headroom, "0", "0", "1", Sizes::kAny,
    "Grow rather than stitch while reserved memory exceeds live memory by less than this share."},
   {"round_cutoff", kVmm | kPool | kManaged, &Config::round_cutoff, "512B", "512B", "4GiB",
@@ -58,9 +61,7 @@ bool serves(const Knob& knob, BackendKind backend) {
   return knob.backends >> static_cast<unsigned>(backend) & 1;
 }
 
-std::string backend_name(BackendKind backend) {
-  return std::string(kBackendNames[static_cast<int>(backend)]);
-}
+std::string backend_name(BackendKind backend) { return kBackends[static_cast<int>(backend)].name; }
 
 template <typename Value>
 Value in_range(const Knob& knob, std::string_view text, Value (*parse)(std::string_view)) {
@@ -107,30 +108,15 @@ std::string value_text(const Config& config, const Knob& knob) {
   return number_text(config.*std::get<double Config::*>(knob.field));
 }
 
-std::size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t replaced = diagonal + (letter != to[i - 1]);
-      diagonal = row[i];
-      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
-    }
-  }
-  return row.back();
-}
-
 const Knob& find_knob(const std::string& name, BackendKind backend) {
-  std::string names, hint;
+  std::string names;
   for (const Knob& knob : kKnobs) {
     if (!serves(knob, backend)) continue;
     if (knob.name == name) return knob;
-    if (edit_distance(name, knob.name) <= 3) hint = " Did you mean `" + knob.name + "`?";
     names += (names.empty() ? "" : ", ") + knob.name;
   }
-  throw BadInput("backend " + backend_name(backend) + " has no knob `" + name + "`." + hint +
-                 " Its knobs are " + names + ".");
+  throw BadInput("backend " + backend_name(backend) + " has no knob `" + name +
+                 "`. Its knobs are " + names + ".");
 }
 
 std::map<std::string, std::string_view> split_pairs(std::string_view text) {
@@ -167,12 +153,14 @@ Config parse_config(std::string_view text) {
   auto pairs = split_pairs(text);
   const std::string backend = lower_case(pairs["backend"]);
   pairs.erase("backend");
-  const auto* found = std::find(std::begin(kBackendNames), std::end(kBackendNames), backend);
-  if (found == std::end(kBackendNames)) {
+  const auto* found =
+      std::find_if(std::begin(kBackends), std::end(kBackends),
+                   [&](const Capabilities& known) { return backend == known.name; });
+  if (found == std::end(kBackends)) {
     throw BadInput("`backend:" + backend + "` is not bundled. Use vmm, pool, async or managed.");
   }
   Config config{};
-  config.backend = static_cast<BackendKind>(found - std::begin(kBackendNames));
+  config.backend = static_cast<BackendKind>(found - std::begin(kBackends));
   for (const Knob& knob : kKnobs) assign(config, knob, knob.fallback);
   for (const auto& [key, value] : pairs) assign(config, find_knob(key, config.backend), value);
   return config;
@@ -192,14 +180,24 @@ std::string knob_table_json() {
   std::string rows;
   for (const Knob& knob : kKnobs) {
     std::string backends;
-    for (int i = 0; i < static_cast<int>(std::size(kBackendNames)); ++i) {
+    for (int i = 0; i < static_cast<int>(std::size(kBackends)); ++i) {
       const auto backend = static_cast<BackendKind>(i);
       if (serves(knob, backend)) backends += "," + json_text(backend_name(backend));
     }
     rows += ",{\"name\":" + json_text(knob.name) + ",\"backends\":[" + backends.substr(1) +
             "],\"type\":" + json_text(type_name(knob)) + ",\"min\":" + json_text(knob.min) +
             ",\"max\":" + json_text(knob.max) + ",\"default\":" + json_text(knob.fallback) +
-            ",\"help\":" + json_text(knob.help) + "}";
+            ",\"help\":" + json_text(knob.help) + ",\"assumption\":" + json_text(knob.assumption) +
+            "}";
+  }
+  return "[" + rows.substr(1) + "]";
+}
+
+std::string backend_table_json() {
+  std::string rows;
+  for (const Capabilities& backend : kBackends) {
+    rows += ",{\"name\":" + json_text(backend.name) +
+            ",\"replayable\":" + (backend.replayable ? "true" : "false") + "}";
   }
   return "[" + rows.substr(1) + "]";
 }

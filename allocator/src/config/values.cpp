@@ -100,14 +100,14 @@ std::string size_text(Bytes bytes) {
 
 std::string approximate_size_text(Bytes bytes) {
   for (const Unit& unit : kBinaryUnits) {
-    if (bytes >= unit.bytes) {
+    if (bytes >= unit.bytes && unit.bytes <= GiB) {
       char text[32];
       std::snprintf(text, sizeof text, "%.2f ",
                     static_cast<double>(bytes) / static_cast<double>(unit.bytes));
       return text + std::string(unit.name);
     }
   }
-  return std::to_string(bytes) + " B";
+  return std::to_string(bytes) + " bytes";
 }
 
 std::string number_text(double number) {

@@ -19,7 +19,7 @@ bool parse_bool(std::string_view text);
 
 // In the largest binary unit that is exact.
 std::string size_text(Bytes bytes);
-// Rounded, for messages.
+// Rounded, for messages, as torch writes it.
 std::string approximate_size_text(Bytes bytes);
 std::string number_text(double number);
 

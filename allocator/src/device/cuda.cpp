@@ -1,5 +1,7 @@
 #include "device/cuda.hpp"
 
+#include <algorithm>
+#include <chrono>
 #include <set>
 #include <string>
 #include <vector>
@@ -48,25 +50,37 @@ class CudaDevice final : public Device {
     access_.push_back({page_properties_.location});
   }
 
+  int ordinal() const override { return page_properties_.location.ordinal; }
+
   CardMemory card_memory() override {
     CardMemory card{};
     call()->memory_info(&card.free_bytes, &card.total_bytes);
     return card;
   }
 
+  Bytes granularity_bytes() override {
+    if (granularity_bytes_ != 0) return granularity_bytes_;
+    if (!has(cuda::kHasVirtualMemory)) refuse_virtual_memory("the driver does not offer it");
+    call()->get_granularity(&granularity_bytes_, &page_properties_, 0);
+    return granularity_bytes_;
+  }
+  Bytes library_margin_bytes() const override { return GiB; }
+
   Address reserve_range(Bytes bytes) override {
-    if (!virtual_memory_works_ && !has(cuda::kHasVirtualMemory)) {
-      refuse_virtual_memory("the driver does not offer it");
-    }
     Address base = 0;
-    call()->reserve_range(&base, bytes, kGranularity, 0, 0);
+    call()->reserve_range(&base, bytes, std::max(kGranularity, granularity_bytes()), 0, 0);
     return base;
   }
   void free_range(Address base, Bytes bytes) override { call()->free_range(base, bytes); }
 
-  PageHandle create_page(Bytes bytes) override {
+  PageHandle create_page(Bytes bytes, Memory memory) override {
+    cuda::PageProperties properties = page_properties_;
+    if (memory == Memory::kHost) {
+      properties = {};
+      properties.location = {cuda::kOnHostNode, std::max(0, attribute(cuda::kNearestHostNode))};
+    }
     PageHandle page = 0;
-    call()->create_page(&page, bytes, &page_properties_, 0);
+    call()->create_page(&page, bytes, &properties, 0);
     return page;
   }
   void release_page(PageHandle page, Bytes) override { call()->release_page(page); }
@@ -94,6 +108,17 @@ class CudaDevice final : public Device {
     peer.location.ordinal = ordinal;
     for (const DriverPool pool : pools_) call()->set_pool_access(pool, &peer, 1);
     access_.push_back(peer);
+  }
+
+  int export_page(PageHandle page) override {
+    int descriptor = -1;
+    call()->export_page(&descriptor, page, cuda::kFileHandle, 0);
+    return descriptor;
+  }
+  PageHandle import_page(int descriptor, Bytes) override {
+    PageHandle page = 0;
+    call()->import_page(&page, descriptor, cuda::kFileHandle);
+    return page;
   }
 
   Address allocate_plain(Bytes bytes) override {
@@ -157,13 +182,26 @@ class CudaDevice final : public Device {
   }
 
   Event record_event(Stream stream) override {
-    Event event = 0;
-    if (spare_events_.empty()) {
-      call()->create_event(&event, cuda::kEventWithoutTiming);
-      spare_events_.push_back(event);
-    }
-    call()->record_event(event = spare_events_.back(), stream);
+    const Event event = spare_event();
+    call()->record_event(event, stream);
     spare_events_.pop_back();
+    return event;
+  }
+
+  std::optional<Event> record_all_work(Stream asking) override {
+    int capturing = 0;
+    if (!driver_.record_context_event || call()->is_capturing.status(asking, &capturing) != 0 ||
+        capturing != 0) {
+      return std::nullopt;
+    }
+    const Event event = spare_event();
+    if (call()->record_context_event.status(context_, event) != 0) return std::nullopt;
+    spare_events_.pop_back();
+    // Even an idle device takes a moment to reach the event. A new page would take longer.
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(40);
+    while (call()->query_event.status(event) == cuda::kNotReady &&
+           std::chrono::steady_clock::now() < deadline) {
+    }
     return event;
   }
 
@@ -179,9 +217,20 @@ class CudaDevice final : public Device {
  private:
   Entered call() const { return {driver_, context_}; }
 
-  bool has(int attribute) const {
+  int attribute(int which) const {
     int value = 0;
-    return driver_.get_attribute.status(&value, attribute, device_) == 0 && value != 0;
+    return driver_.get_attribute.status(&value, which, device_) == 0 ? value : 0;
+  }
+  bool has(int which) const { return attribute(which) != 0; }
+
+  // It stays among the spare ones until it has been recorded.
+  Event spare_event() {
+    if (spare_events_.empty()) {
+      Event event = 0;
+      call()->create_event(&event, cuda::kEventWithoutTiming);
+      spare_events_.push_back(event);
+    }
+    return spare_events_.back();
   }
 
   [[noreturn]] static void refuse_virtual_memory(const std::string& why) {
@@ -195,6 +244,7 @@ class CudaDevice final : public Device {
   std::vector<cuda::Access> access_;  // This device, then its peers.
   std::set<DriverPool> pools_;
   std::vector<Event> spare_events_;
+  Bytes granularity_bytes_ = 0;
   bool virtual_memory_works_ = false;
 };
 

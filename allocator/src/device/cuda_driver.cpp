@@ -8,11 +8,12 @@ namespace autotune::cuda {
 
 static_assert(sizeof(PageProperties) == 32 && sizeof(PoolProperties) == 88 && sizeof(Access) == 12);
 
-void* find_symbol(const char* name) {
+void* find_symbol(const char* name, Need need) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) throw Unsupported("no NVIDIA driver here: libcuda.so.1 does not load");
   void* symbol = dlsym(library, name);
-  if (!symbol) throw Unsupported(std::string("the NVIDIA driver is too old: it lacks ") + name);
+  if (!symbol && need == Need::kRequired)
+    throw Unsupported(std::string("the NVIDIA driver is too old: it lacks ") + name);
   return symbol;
 }
 

@@ -12,7 +12,8 @@ using Handle = std::uint64_t;  // A context, stream, event, pool or page.
 
 inline constexpr int kOutOfMemory = 2, kNotReady = 600;
 inline constexpr int kHasVirtualMemory = 102, kHasFileHandles = 103, kHasRdma = 110,
-                     kHasPools = 115;
+                     kHasPools = 115, kNearestHostNode = 134;
+inline constexpr int kOnHostNode = 3, kFileHandle = 1;
 inline constexpr int kPoolReleaseThreshold = 4, kPoolReservedBytes = 5;
 inline constexpr int kRelaxedCapture = 2, kPreferredLocation = 3;
 inline constexpr unsigned kEventWithoutTiming = 2, kAttachGlobal = 1;
@@ -43,12 +44,15 @@ struct Access {
   int flags = 3;  // Read and write.
 };
 
+enum class Need { kRequired, kOptional };
+
 // One entry point. Calling it throws OutOfMemory or DriverError; `status` leaves that to the
 // caller.
 template <typename... Arguments>
 class Function {
  public:
-  explicit Function(const char* name);
+  explicit Function(const char* name, Need need = Need::kRequired);
+  explicit operator bool() const { return pointer_ != nullptr; }
   int status(Arguments... arguments) const { return pointer_(arguments...); }
   void operator()(Arguments... arguments) const;
 
@@ -58,12 +62,12 @@ class Function {
 };
 
 // Throws Unsupported on a machine without a driver.
-void* find_symbol(const char* name);
+void* find_symbol(const char* name, Need need);
 [[noreturn]] void raise(const char* call, int status);
 
 template <typename... Arguments>
-Function<Arguments...>::Function(const char* name)
-    : name_(name), pointer_(reinterpret_cast<decltype(pointer_)>(find_symbol(name))) {}
+Function<Arguments...>::Function(const char* name, Need need)
+    : name_(name), pointer_(reinterpret_cast<decltype(pointer_)>(find_symbol(name, need))) {}
 
 template <typename... Arguments>
 void Function<Arguments...>::operator()(Arguments... arguments) const {
@@ -81,10 +85,13 @@ struct Driver {
   Function<> synchronize{"cuCtxSynchronize"};
   Function<Bytes*, Bytes*> memory_info{"cuMemGetInfo_v2"};
   Function<Address*, Bytes, Bytes, Address, std::uint64_t> reserve_range{"cuMemAddressReserve"};
+  Function<Bytes*, const PageProperties*, int> get_granularity{"cuMemGetAllocationGranularity"};
   Function<Address, Bytes> free_range{"cuMemAddressFree"};
   Function<Handle*, Bytes, const PageProperties*, std::uint64_t> create_page{"cuMemCreate"};
   Function<Handle> release_page{"cuMemRelease"};
   Function<Address, Bytes, Bytes, Handle, std::uint64_t> map{"cuMemMap"};
+  Function<int*, Handle, int, std::uint64_t> export_page{"cuMemExportToShareableHandle"};
+  Function<Handle*, std::intptr_t, int> import_page{"cuMemImportFromShareableHandle"};
   Function<Address, Bytes> unmap{"cuMemUnmap"};
   Function<Address, Bytes, const Access*, std::size_t> set_access{"cuMemSetAccess"};
   Function<Address*, Bytes> allocate{"cuMemAlloc_v2"};
@@ -102,6 +109,8 @@ struct Driver {
   Function<Address, Handle> pool_free{"cuMemFreeAsync"};
   Function<Handle*, unsigned> create_event{"cuEventCreate"};
   Function<Handle, Handle> record_event{"cuEventRecord"};
+  Function<Handle, Handle> record_context_event{"cuCtxRecordEvent", Need::kOptional};
+  Function<Handle, int*> is_capturing{"cuStreamIsCapturing"};
   Function<Handle> query_event{"cuEventQuery"};
   Function<Handle, Handle, unsigned> wait_event{"cuStreamWaitEvent"};
 };

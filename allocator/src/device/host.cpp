@@ -44,9 +44,24 @@ void HostDevice::remove_range(Address base, Bytes bytes) {
   check(munmap(pointer(base), round_up(bytes, kGranularity)) == 0, "munmap");
 }
 
+int HostDevice::export_page(PageHandle page) {
+  const int again = open(("/proc/self/fd/" + std::to_string(file_)).c_str(), O_RDWR | O_CLOEXEC);
+  check(again >= 0 && lseek(again, static_cast<off_t>(page), SEEK_SET) >= 0, "open");
+  return again;
+}
+
+PageHandle HostDevice::import_page(int descriptor, Bytes bytes) {
+  const PageHandle page = create_page(bytes);
+  imported_[page] = dup(descriptor);
+  return page;
+}
+
 void HostDevice::attach(Address address, Bytes bytes, PageHandle page) {
-  check(mmap(pointer(address), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file_,
-             static_cast<off_t>(page)) != MAP_FAILED,
+  const auto imported = imported_.find(page);
+  const int file = imported == imported_.end() ? file_ : imported->second;
+  const off_t offset = file == file_ ? static_cast<off_t>(page) : lseek(file, 0, SEEK_CUR);
+  check(mmap(pointer(address), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file,
+             offset) != MAP_FAILED,
         "mmap");
 }
 
@@ -56,6 +71,7 @@ void HostDevice::detach(Address address, Bytes bytes) {
 }
 
 void HostDevice::discard(PageHandle page, Bytes bytes) {
+  if (const auto imported = imported_.extract(page)) close(imported.mapped());
   check(fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(page),
                   static_cast<off_t>(round_up(bytes, kGranularity))) == 0,
         "fallocate");

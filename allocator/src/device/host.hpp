@@ -15,6 +15,9 @@ class HostDevice : public SimulatedDevice {
 
   // Small, so that tests also outgrow a range.
   Bytes growth_range_bytes() const override { return 128 * MiB; }
+  // The descriptor is the memfd, opened again and positioned at the page.
+  int export_page(PageHandle page) override;
+  PageHandle import_page(int descriptor, Bytes bytes) override;
 
  private:
   Address place_range(Bytes bytes) override;
@@ -24,6 +27,7 @@ class HostDevice : public SimulatedDevice {
   void discard(PageHandle page, Bytes bytes) override;
 
   int file_;
+  std::map<PageHandle, int> imported_;
 };
 
 }  // namespace autotune

@@ -36,7 +36,7 @@ Prices measure_once(Device& device) {
       time_each([&](Bytes) { device.free_range(device.reserve_range(kPage), kPage); }) / 2;
   prices.allocate_plain = time_each([&](Bytes i) { held[i] = device.allocate_plain(kPage); });
   prices.free_plain = time_each([&](Bytes i) { device.free_plain(held[i], kPage); });
-  prices.event = time_each([&](Bytes) { order_after(device, 0, 0); }) / 2;
+  prices.event = time_each([&](Bytes) { wait_and_drop(device, 0, device.record_event(0)); }) / 2;
   return prices;
 }
 

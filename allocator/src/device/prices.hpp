@@ -19,6 +19,8 @@ struct Prices {
   double allocate_plain = 200;
   double free_plain = 300;
   double event = 2;  // Recording, querying or waiting on one.
+  // No driver call: one look at a view, a hole or a piece on the slow path of `vmm`.
+  double search_step = 0.03;
 
   // Throws BadInput for an unknown name.
   void set(std::string_view name, double microseconds);

@@ -42,7 +42,8 @@ CardMemory SimulatedDevice::card_memory() {
 }
 
 Address SimulatedDevice::reserve_range(Bytes bytes) {
-  require(bytes != 0 && bytes % kGranularity == 0, "range size is not a multiple of 2 MiB");
+  require(bytes != 0 && bytes % traits_.granularity_bytes == 0,
+          "range size is off the granularity");
   begin(Call::kReserveRange, bytes);
   const Address base = place_range(bytes);
   ranges_[base] = bytes;
@@ -60,24 +61,26 @@ void SimulatedDevice::free_range(Address base, Bytes bytes) {
   address_space_bytes_ -= bytes;
 }
 
-PageHandle SimulatedDevice::add_page(Bytes bytes) {
+PageHandle SimulatedDevice::add_page(Bytes bytes, Memory memory) {
   const PageHandle page = next_page_;
   next_page_ += round_up(bytes, kGranularity);
-  pages_[page] = Page{bytes, 0, {}};
-  used_bytes_ += bytes;
+  pages_[page] = Page{bytes, memory, 0, {}};
+  (memory == Memory::kCard ? used_bytes_ : host_bytes_) += bytes;
   return page;
 }
 
 void SimulatedDevice::remove_page(PageHandle page) {
-  discard(page, pages_.at(page).bytes);
-  used_bytes_ -= pages_.at(page).bytes;
+  const Page& found = pages_.at(page);
+  discard(page, found.bytes);
+  (found.memory == Memory::kCard ? used_bytes_ : host_bytes_) -= found.bytes;
   pages_.erase(page);
 }
 
-PageHandle SimulatedDevice::create_page(Bytes bytes) {
-  require(bytes != 0 && bytes % kGranularity == 0, "page size is not a multiple of 2 MiB");
-  begin(Call::kCreatePage, bytes, bytes);
-  return add_page(bytes);
+PageHandle SimulatedDevice::create_page(Bytes bytes, Memory memory) {
+  require(bytes != 0 && bytes % traits_.granularity_bytes == 0, "page size is off the granularity");
+  if (memory == Memory::kHost && !traits_.has_host_pages) throw DriverError("no host pages");
+  begin(Call::kCreatePage, bytes, memory == Memory::kCard ? bytes : 0);
+  return add_page(bytes, memory);
 }
 
 void SimulatedDevice::release_page(PageHandle page, Bytes bytes) {
@@ -92,7 +95,7 @@ void SimulatedDevice::map(Address address, Bytes bytes, PageHandle page) {
   require(found != pages_.end() && found->second.bytes == bytes, "a page maps only whole");
   const auto range = at_or_below(ranges_, address);
   require(range != ranges_.end() && address + bytes <= range->first + range->second &&
-              address % kGranularity == 0,
+              address % traits_.granularity_bytes == 0,
           "mapping lies outside every range");
   const auto below = at_or_below(mappings_, address + bytes - 1);
   require(below == mappings_.end() || below->first + below->second.bytes <= address,
@@ -126,7 +129,7 @@ void SimulatedDevice::set_access(Address address, Bytes bytes) {
 
 Address SimulatedDevice::add_block(Bytes bytes) {
   const Address address = place_range(bytes);
-  const PageHandle page = add_page(bytes);
+  const PageHandle page = add_page(bytes, Memory::kCard);
   attach(address, bytes, page);
   // The driver itself opens such memory to peers.
   mappings_[address] = Mapping{bytes, page, INT32_MAX, {}};
@@ -187,21 +190,38 @@ void SimulatedDevice::pool_free(DriverPool pool, Address address, Stream stream)
 void SimulatedDevice::trim_pool(DriverPool) { begin(Call::kPoolControl); }
 
 Event SimulatedDevice::record_event(Stream stream) {
+  require(destroyed_.count(stream) == 0, "event on a destroyed stream");
   begin(Call::kRecordEvent);
   return order_.record(stream);
 }
 
+std::optional<Event> SimulatedDevice::record_all_work(Stream asking) {
+  if (!traits_.has_context_events) return std::nullopt;
+  begin(Call::kRecordEvent);
+  if (traits_.always_busy) order_.queue(asking);
+  const Event event = order_.record_all();
+  if (receiving_) behind_receive_.insert(event);
+  return event;
+}
+
+void SimulatedDevice::drop_event(Event event) noexcept {
+  order_.drop(event);
+  behind_receive_.erase(event);
+}
+
 bool SimulatedDevice::event_done(Event event) {
   begin(Call::kQueryEvent);
-  return order_.done(event);
+  return order_.done(event) && !(receiving_ && behind_receive_.count(event));
 }
 
 void SimulatedDevice::wait_event(Stream stream, Event event) {
+  require(!(receiving_ && behind_receive_.count(event)), "a stream waits for an early receive");
   begin(Call::kWaitEvent);
   order_.wait(stream, event);
 }
 
 void SimulatedDevice::synchronize() {
+  require(!receiving_, "the host waits for an early receive");
   begin(Call::kSynchronize);
   order_.finish_all();
 }
@@ -240,6 +260,14 @@ void SimulatedDevice::launch(Address address, Bytes bytes, Stream stream) {
     touch(pages_.at(mapping.page), {from, to, work});
     mapping.last_ticks[stream] = work.tick;
   });
+}
+
+Bytes SimulatedDevice::bytes_on_host(Address address, Bytes bytes) {
+  Bytes found = 0;
+  each_mapping(address, bytes, [&](Mapping& mapping, Bytes from, Bytes to) {
+    if (pages_.at(mapping.page).memory == Memory::kHost) found += to - from;
+  });
+  return found;
 }
 
 std::vector<std::pair<Bytes, Bytes>> SimulatedDevice::physical(Address address, Bytes bytes) {

@@ -34,6 +34,11 @@ class WorkOrder {
     events_[++last_event_] = queued_[stream];
     return last_event_;
   }
+  Event record_all() {
+    Clock& all = events_[++last_event_];
+    for (const auto& entry : queued_) merge(all, entry.second);
+    return last_event_;
+  }
   bool done(Event event) const {
     for (const auto& [stream, tick] : events_.at(event)) {
       if (!finished({stream, tick})) return false;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -16,7 +17,18 @@ using Owner = std::uint32_t;
 
 inline constexpr SpanId kNoSpan = 0;
 inline constexpr Owner kUsed = ~Owner{0};
-inline constexpr Owner kGap = 0;  // Gaps are filed like holes, under this owner.
+// Gaps are filed like holes, under these owners.
+inline constexpr Owner kGap = 0, kHostGap = 1;
+// A count that rises as time passes. A hole keeps the latest at which any of its bytes was freed.
+using Epoch = std::uint32_t;
+
+// An offset holds the number of its range in the high bits and a position in the low ones. So
+// placement never sees a real address, and makes the same choices on a GPU as in replay.
+inline constexpr int kRangeShift = 44;
+constexpr std::size_t range_of(Bytes offset) { return offset >> kRangeShift; }
+constexpr Bytes position_of(Bytes offset) { return offset & ((Bytes{1} << kRangeShift) - 1); }
+// Look-ups by offset go through tables with one cell for every 2 MiB of a range.
+constexpr std::size_t cell_of(Bytes offset) { return position_of(offset) >> 21; }
 
 struct Extent {
   Bytes begin, end;
@@ -29,6 +41,7 @@ struct Span {
   SpanId previous = kNoSpan, next = kNoSpan;  // Holes in the same bin.
   Owner owner = kUsed;
   std::uint32_t bin = 0;
+  Epoch freed_at = 0;
   Extent extent() const { return {offset, offset + size}; }
 };
 
@@ -43,9 +56,12 @@ class Spans {
 
   Owner add_owner();
   // Adds a range, all gap. It has no neighbours.
-  SpanId add_range(Extent extent);
+  SpanId add_range(Extent extent, Owner gap);
   // Forgets a range that is all gap.
   void remove_range(SpanId gap);
+
+  // The span that holds this byte of a range.
+  SpanId at(Bytes offset);
 
   SpanId best_fit(Owner owner, Bytes size) const {
     const Bins& bins = owners_[owner];
@@ -71,7 +87,7 @@ class Spans {
   SpanId take(SpanId id, Extent part);
 
   // Turns a used span into a hole of `owner`, or into a gap, and merges it with its like.
-  SpanId give(SpanId id, Owner owner) {
+  SpanId give(SpanId id, Owner owner, Epoch now) {
     Bins& bins = owners_[owner];
     const SpanId left = spans_[id].left, right = spans_[id].right;
     if (spans_[right].owner == owner) {
@@ -83,12 +99,15 @@ class Spans {
       absorb_right(id = left);
     }
     spans_[id].owner = owner;
+    spans_[id].freed_at = now;
     file(bins, id);
     return id;
   }
 
-  // The owner's holes of at least `min_size`, from the largest bin down, `limit` at most.
-  std::vector<SpanId> holes(Owner owner, Bytes min_size = 512, std::size_t limit = SIZE_MAX) const;
+  // Shows the owner's holes of at least `min_size`, the largest first, until `enough` says so.
+  // It must not change the spans.
+  void visit_holes(Owner owner, Bytes min_size, const std::function<bool(SpanId)>& enough) const;
+  std::vector<SpanId> holes(Owner owner, Bytes min_size = 512) const;
 
  private:
   static constexpr int kOrderedDepth = 16;
@@ -112,6 +131,21 @@ class Spans {
       return heads[word * 64 + static_cast<unsigned>(__builtin_ctzll(bits))];
     }
   };
+
+  // For each cell, the span that last began in it. Entries go stale, so `at` checks them.
+  struct Starts {
+    SpanId first = kNoSpan;
+    std::vector<SpanId> cells;
+    std::vector<std::uint64_t> in_use;
+  };
+
+  void note_start(SpanId id, Bytes offset) {
+    Starts& starts = starts_[range_of(offset)];
+    const std::size_t cell = cell_of(offset);
+    starts.cells[cell] = id;
+    starts.in_use[cell / 64] |= std::uint64_t{1} << cell % 64;
+  }
+  SpanId start_near(Bytes offset);
 
   // Sizes are at least 512.
   static unsigned bin_of(Bytes size) {
@@ -154,33 +188,38 @@ class Spans {
     rest.offset = span.offset + size;
     rest.size = span.size - size;
     rest.owner = span.owner;
+    rest.freed_at = span.freed_at;
     rest.left = id;
     rest.right = span.right;
     spans_[span.right].left = rest_id;
     span.right = rest_id;
     span.size = size;
+    note_start(rest_id, rest.offset);
     return rest_id;
   }
 
   void absorb_right(SpanId id) {
     Span& span = spans_[id];
     const Span& right = spans_[span.right];
-    discard(span.right);
     span.size += right.size;
-    span.right = right.right;
     spans_[right.right].left = id;
+    discard(std::exchange(span.right, right.right));
   }
 
   SpanId new_span() {
     if (spare_ == kNoSpan) add_spare();
     return std::exchange(spare_, spans_[spare_].next);
   }
-  void discard(SpanId id) { spans_[id].next = std::exchange(spare_, id); }
+  void discard(SpanId id) {
+    spans_[id].size = 0;
+    spans_[id].next = std::exchange(spare_, id);
+  }
   void add_spare();
 
   std::vector<Span> spans_{1};
   SpanId spare_ = kNoSpan;  // Unused records, linked by `next`.
-  std::vector<Bins> owners_{1};
+  std::vector<Bins> owners_{2};
+  std::vector<Starts> starts_;  // By range.
 };
 
 }  // namespace autotune

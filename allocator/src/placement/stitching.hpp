@@ -8,6 +8,9 @@
 
 namespace autotune {
 
+// Smaller holes are not worth a mapping.
+inline constexpr Bytes kSmallestUsefulHole = 512 * KiB;
+
 // Part of a hole.
 struct Piece {
   SpanId hole;
@@ -28,30 +31,46 @@ struct Gathered {
   Bytes size = 0;  // Below the request when the holes hold too little.
 };
 
-Gathered gather(std::vector<Candidate> holes, Bytes size);
-
-// Free bytes inside an existing view.
-struct Window {
-  Bytes offset;  // From the start of the view.
-  Bytes size;
-};
-
-// Holes, looked up by offset.
-class HoleMap {
+// Takes holes as they are offered, until their whole pages and the best two ragged ends are enough.
+class Gatherer {
  public:
-  explicit HoleMap(std::vector<Piece> holes);
+  explicit Gatherer(Bytes size) : size_(size) {}
 
-  // The first run of at least `size` free bytes in a view made of these extents.
-  std::optional<Window> find_window(const std::vector<Extent>& view, Bytes size) const;
-  // The pieces under a window, which must be free.
-  std::vector<Piece> pieces_under(const std::vector<Extent>& view, Window window) const;
+  // Says whether the holes so far are enough.
+  bool offer(const Candidate& hole);
+  Gathered result() const;
 
  private:
-  const Piece* hole_at(Bytes offset) const;
-  Window free_run(const std::vector<Extent>& view, std::size_t index, Bytes start,
-                  Bytes within) const;
+  const Bytes size_;
+  std::vector<Candidate> holes_;
+  Bytes whole_bytes_ = 0;
+  std::size_t best_front_ = 0, best_back_ = 0;
+  // The two holes whose partly used pages open and close the view, and the bytes that adds.
+  std::size_t head_ = 0, tail_ = 0;
+  Bytes ragged_bytes_ = 0;
+};
 
-  std::vector<Piece> holes_;
+// Finds free bytes inside a view, which is given as the runs of pages that it maps, in order.
+class WindowFinder {
+ public:
+  WindowFinder(Spans& spans, Owner owner) : spans_(spans), owner_(owner) {}
+
+  bool is_free(Bytes offset) { return hole_at(offset) != kNoSpan; }
+  // Where the first run of at least `size` free bytes begins, from the start of the view.
+  std::optional<Bytes> find(const std::vector<Extent>& view, Bytes size);
+  // The pieces under `size` bytes from `offset` in the view. None unless all of them are free.
+  std::vector<Piece> pieces_under(const std::vector<Extent>& view, Bytes offset, Bytes size);
+
+  std::uint64_t lookups() const { return lookups_; }
+
+ private:
+  SpanId hole_at(Bytes offset);
+  Extent free_run(const std::vector<Extent>& view, std::size_t index, Bytes start, Bytes within,
+                  Bytes size);
+
+  Spans& spans_;
+  const Owner owner_;
+  std::uint64_t lookups_ = 0;
 };
 
 }  // namespace autotune

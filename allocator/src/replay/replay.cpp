@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "allocator.hpp"
+#include "core/allocator.hpp"
 #include "device/prices.hpp"
 #include "device/simulated.hpp"
 #include "models/native.hpp"
@@ -20,13 +20,18 @@ class Bundled {
   Address allocate(Bytes bytes, Stream stream) { return allocator_.allocate(bytes, stream); }
   void free(Address address) { allocator_.free(address); }
   void empty_cache() { allocator_.empty_cache(); }
-  Bytes allocated_bytes() { return allocator_.statistics().allocated_bytes.current; }
-  Bytes peak_reserved_bytes() { return allocator_.statistics().reserved_bytes.peak; }
+  Bytes allocated_bytes() { return allocator_.statistics().all.allocated_bytes.current; }
+  Bytes peak_reserved_bytes() { return allocator_.statistics().all.reserved_bytes.peak; }
   std::uint64_t retries() { return allocator_.statistics().retries; }
+  at_statistics statistics() { return allocator_.statistics(); }
 
  private:
   Allocator allocator_;
 };
+
+// Torch's allocator neither spills nor searches views.
+at_statistics own_statistics(Bundled& bundled) { return bundled.statistics(); }
+at_statistics own_statistics(native::Model&) { return {}; }
 
 // Thins the rows out to a few points, keeping the peaks.
 class Timeline {
@@ -50,27 +55,33 @@ class Timeline {
   std::size_t count_ = 0;
 };
 
-// Prices the driver calls of the second half of the steps, by when caches are warm.
+// Prices the driver calls and the slow path of the second half of the steps, by when caches are
+// warm.
 class SecondHalf {
  public:
   explicit SecondHalf(const Trace& trace) : steps_(trace.step_microseconds) {}
 
-  void end_step(const CallTotals& totals) {
-    if (++ended_ == steps_.size() / 2) before_ = totals;
-    if (ended_ == steps_.size()) after_ = totals;
+  void end_step(const CallTotals& totals, std::uint64_t search_steps) {
+    if (++ended_ == steps_.size() / 2) before_ = {totals, search_steps};
+    if (ended_ == steps_.size()) after_ = {totals, search_steps};
   }
 
   void report(const Prices& prices, at_replay_result& result) const {
     const auto first = steps_.begin() + steps_.size() / 2;
     if (ended_ != steps_.size() || std::count(first, steps_.end(), 0.0) != 0) return;
     result.timed_microseconds = std::accumulate(first, steps_.end(), 0.0);
-    result.recurring_microseconds = recurring_microseconds(before_, after_, prices);
+    result.recurring_microseconds =
+        recurring_microseconds(before_.calls, after_.calls, prices) +
+        static_cast<double>(after_.search_steps - before_.search_steps) * prices.search_step;
   }
 
  private:
   const std::vector<double>& steps_;
   std::size_t ended_ = 0;
-  CallTotals before_, after_;
+  struct {
+    CallTotals calls;
+    std::uint64_t search_steps = 0;
+  } before_, after_;
 };
 
 Prices prices_of(const at_replay_request& request) {
@@ -82,26 +93,35 @@ Prices prices_of(const at_replay_request& request) {
 }
 
 template <typename Subject>
-at_replay_result run(const Trace& trace, const at_replay_request& request,
-                     const SimulatedDevice& device, Subject& subject) {
+at_replay_result run(const Trace& trace, const at_replay_request& request, SimulatedDevice& device,
+                     Subject& subject, Bytes spill_bytes) {
   const Prices prices = prices_of(request);
   at_replay_result result{};
   Timeline timeline(request, trace.ops.size());
   SecondHalf second_half(trace);
   Bytes requested_bytes = 0;
+  std::uint64_t spilled_requests = 0;
+  const auto end_step = [&] {
+    const at_statistics now = own_statistics(subject);
+    result.steps_spilled +=
+        std::exchange(spilled_requests, now.spilled_requests) != now.spilled_requests;
+    return now;
+  };
   auto handles = subject.start_from(trace);
   handles.resize(trace.block_bytes.size());
   try {
     for (std::size_t row = 0; row < trace.ops.size(); ++row) {
+      if (request.stop && __atomic_load_n(request.stop, __ATOMIC_RELAXED))
+        throw Stopped("the replay was stopped");
       const std::uint32_t block = trace.blocks[row];
       const Bytes bytes = trace.block_bytes[block];
       switch (trace.ops[row]) {
         case Op::kInherit:
         case Op::kAllocate:
+          requested_bytes += bytes;
           if (bytes != 0 && !handles[block]) {
             handles[block] = subject.allocate(bytes, trace.block_streams[block]);
           }
-          requested_bytes += bytes;
           break;
         case Op::kFree:
           if (handles[block]) subject.free(handles[block]);
@@ -111,7 +131,8 @@ at_replay_result run(const Trace& trace, const at_replay_request& request,
           subject.empty_cache();
           break;
         case Op::kStep:
-          second_half.end_step(device.totals());
+          device.finish_all();
+          second_half.end_step(device.totals(), end_step().search_steps);
           break;
         case Op::kDefer:  // The block is held until its `f` row, as it was when recorded.
           break;
@@ -122,7 +143,12 @@ at_replay_result run(const Trace& trace, const at_replay_request& request,
     second_half.report(prices, result);
   } catch (const OutOfMemory&) {
     result.oom = true;
+    const Bytes had = device.card_memory().total_bytes;
+    const Bytes needed =
+        trace.peak_requested_bytes - std::min(trace.peak_requested_bytes, spill_bytes);
+    result.missing_bytes = std::max(kGranularity, needed - std::min(needed, had));
   }
+  result.peak_spilled_bytes = end_step().spilled_bytes.peak;
   result.peak_reserved_bytes = subject.peak_reserved_bytes();
   result.retries = subject.retries();
   result.pages_mapped = device.totals()[Call::kMap].calls;
@@ -134,13 +160,17 @@ at_replay_result run(const Trace& trace, const at_replay_request& request,
 }  // namespace
 
 at_replay_result replay(const Trace& trace, const at_replay_request& request) {
-  SimulatedDevice device(request.capacity_bytes);
+  // A trace does not say when work finished. So none does until a synchronisation or a step's end.
+  Traits traits;
+  traits.always_busy = true;
+  SimulatedDevice device(request.capacity_bytes, traits);
   if (request.bundled_config) {
-    Bundled bundled(device, parse_config(request.bundled_config));
-    return run(trace, request, device, bundled);
+    const Config config = parse_config(request.bundled_config);
+    Bundled bundled(device, config);
+    return run(trace, request, device, bundled, config.spill);
   }
   native::Model model(device, request.native);
-  return run(trace, request, device, model);
+  return run(trace, request, device, model, 0);
 }
 
 }  // namespace autotune

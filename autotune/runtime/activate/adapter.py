@@ -2,42 +2,91 @@
 
 from __future__ import annotations
 
-import ctypes
+import os
+import warnings
 from typing import Any
 
 from autotune.errors import AutotuneError, JobBroken
 from autotune.native import library
+from autotune.native.adapter import Adapter
 from autotune.runtime import adapter_build
+from autotune.runtime.activate import host_memory
 
-_installed: tuple[str, ctypes.CDLL] | None = None
+# Before this release, NCCL registers only the first page of a buffer that a graph captures.
+_NCCL_WITH_WHOLE_BUFFERS = (2, 28)
+
+_adapter: Adapter | None = None
+_config: str | None = None
 
 
 def install(torch: Any, config: str) -> None:
     """Must precede CUDA's initialisation. It touches no driver, so the process can still fork."""
-    global _installed
+    global _adapter, _config
     canonical = library.normalize_config(config)
-    if _installed is not None:
-        if _installed[0] != canonical:
-            raise AutotuneError(f"the allocator {_installed[0]} is already installed")
+    if _adapter is not None:
+        if _config != canonical:
+            raise AutotuneError(f"the allocator {_config} is already installed")
         return
+    host_memory.check_spill(canonical)
     path = adapter_build.build(torch)
     try:
-        adapter = ctypes.CDLL(str(path))
+        adapter = Adapter(path)
     except OSError as error:
         raise JobBroken(f"{adapter_build.FAILURE}: {path} does not load: {error}") from error
-    adapter.at_torch_install.restype = ctypes.c_char_p
-    adapter.at_torch_slow_path_nanoseconds.restype = ctypes.c_uint64
-    refusal = adapter.at_torch_install(canonical.encode())
-    if refusal:
-        raise JobBroken(f"torch would not take the autotune allocator: {refusal.decode()}")
-    _installed = (canonical, adapter)
+    adapter.install(canonical)
+    _adapter, _config = adapter, canonical
+    if hasattr(torch._C, "_nccl_version"):
+        guard_nccl(torch.cuda.nccl.version())
+
+
+def guard_nccl(version: tuple[int, ...]) -> None:
+    if tuple(version[:2]) >= _NCCL_WITH_WHOLE_BUFFERS:
+        return
+    if os.environ.setdefault("NCCL_GRAPH_REGISTER", "0") != "0":
+        warnings.warn(
+            "NCCL before 2.28 registers only the first page of a tensor in a CUDA graph, which "
+            "can corrupt collectives under the autotune allocator. Set NCCL_GRAPH_REGISTER=0.",
+            stacklevel=2,
+        )
 
 
 def served_config() -> str | None:
-    """The configuration of the bundled allocator, if it serves this process."""
-    return _installed[0] if _installed else None
+    """The configuration that was installed, if the bundled allocator serves this process."""
+    return _config
+
+
+def switch(config: str | None) -> None:
+    """Serves new requests from this bundled configuration, or from torch's allocator for None.
+
+    Each allocator keeps its cache and frees its own blocks. Torch's statistics sum them all.
+    """
+    _installed().switch(config and library.normalize_config(config))
+
+
+def empty_torch_cache() -> None:
+    """Flushes torch's allocator alone. `torch.cuda.empty_cache` flushes every one."""
+    _installed().empty_torchs_cache()
+
+
+def refusal() -> str | None:
+    """Why the bundled allocator last refused something as unsupported, if it has."""
+    return _adapter.refusal() if _adapter else None
 
 
 def slow_path_seconds(device: int) -> float:
     """Time so far in requests that missed the cache, but for those that grew the peak."""
-    return _installed[1].at_torch_slow_path_nanoseconds(device) / 1e9 if _installed else 0.0
+    return _adapter.figures(device).slow_path_nanoseconds / 1e9 if _adapter else 0.0
+
+
+def spilled_bytes(device: int) -> tuple[int, int]:
+    """The bytes of this device's tensors that lie in host memory: now, and at most so far."""
+    if _adapter is None:
+        return 0, 0
+    figures = _adapter.figures(device)
+    return figures.spilled_bytes, figures.peak_spilled_bytes
+
+
+def _installed() -> Adapter:
+    if _adapter is None:
+        raise AutotuneError("the bundled allocator is not installed in this process")
+    return _adapter

@@ -7,8 +7,8 @@
 #include <map>
 #include <vector>
 
+#include "core/block_table.hpp"
 #include "device/device.hpp"
-#include "tracking/block_table.hpp"
 
 namespace autotune {
 
@@ -25,6 +25,11 @@ class PendingFrees {
   void fence();
   // Hands over each block whose events are done. One that `recycle` throws on stays pending.
   void collect(const std::function<void(const LiveBlock&)>& recycle);
+
+  template <typename Visit>
+  void each(Visit visit) const {
+    for (const Pending& block : blocks_) visit(block.live);
+  }
 
  private:
   struct Pending {

@@ -12,7 +12,6 @@ struct LiveBlock {
   Block block;
   Bytes bytes = 0;
   Stream stream = 0;
-  Backend* backend = nullptr;
 };
 
 // A chained hash table, at most a quarter full. It is on the path of every request, where
@@ -45,6 +44,13 @@ class BlockTable {
     record.next = std::exchange(spare_, index);
     --size_;
     return &record.live;
+  }
+
+  template <typename Visit>
+  void each(Visit visit) const {
+    for (Index index : buckets_) {
+      for (; index != kNone; index = records_[index].next) visit(records_[index].live);
+    }
   }
 
  private:

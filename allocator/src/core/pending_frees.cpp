@@ -1,4 +1,4 @@
-#include "tracking/pending_frees.hpp"
+#include "core/pending_frees.hpp"
 
 namespace autotune {
 
