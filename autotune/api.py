@@ -37,7 +37,7 @@ def search(
 ) -> SearchResult:
     """Searches, or resumes. The result is the content of result.json."""
     from autotune import jobfile
-    from autotune.search.pipeline import run_search
+    from autotune.search.loop import run_search
 
     folder = None if out is None else Path(out)
     result = run_search(jobfile.load(job), folder, ray_address, tracking_uri, progress)
@@ -73,7 +73,7 @@ def verify(
 ) -> Verification:
     """A regression is no error here: see the result's `ok` and `regressions`."""
     from autotune.search import verifying
-    from autotune.search.folder import RunFolder
+    from autotune.search.store.folder import RunFolder
 
     job_file = None if job is None else Path(job)
     return verifying.verify(RunFolder(Path(folder)), job_file, ray_address, progress)

@@ -36,7 +36,7 @@ def find(
 ) -> Apply:
     """`source` is a run folder or an MLflow run id."""
     from autotune.outputs.mlflow import choose_uri, fetch
-    from autotune.search.folder import DEFAULT_ROOT, RunFolder
+    from autotune.search.store.folder import DEFAULT_ROOT, RunFolder
     from autotune.trials.machine import local_gpus
 
     if bool(source) == bool(job):

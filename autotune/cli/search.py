@@ -29,14 +29,14 @@ def search(
 
     loaded = jobfile.load(job)
 
-    from autotune.cli import terminal
-    from autotune.search import pipeline, preview
+    from autotune.outputs import terminal
+    from autotune.search import loop, preview
 
     if dry_run:
         plan = preview.preview(loaded, out, ray_address, tracking_uri)
         print(json.dumps(plan.model_dump()) if as_json else "\n".join(plan.lines()))
         return
-    result = pipeline.run_search(loaded, out, ray_address, tracking_uri, say)
+    result = loop.run_search(loaded, out, ray_address, tracking_uri, say)
     if as_json:
         print(json.dumps(result.model_dump()))
     else:

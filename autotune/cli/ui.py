@@ -17,7 +17,7 @@ def ui(
     """Serve MLflow's pages for your searches, on this machine only."""
     from autotune.outputs.mlflow import DATABASE, ui
     from autotune.outputs.mlflow.server import sqlite_path
-    from autotune.search.folder import DEFAULT_ROOT, RESULT, RunFolder
+    from autotune.search.store.folder import DEFAULT_ROOT, RESULT, RunFolder
 
     folder = folder or DEFAULT_ROOT
     database, experiment_id = folder / DATABASE, None

@@ -22,3 +22,11 @@ class Candidate:
     def family(self) -> str:
         """Settings of one family work or fail together on a given job and machine."""
         return "expandable" if "expandable_segments" in self.config.options else self.config.backend
+
+    @cached_property
+    def bundled(self) -> bool:
+        return self.config.bundled
+
+    @property
+    def text(self) -> str:
+        return self.config.text

@@ -37,6 +37,7 @@ class _Run(_Record):
     name: str
     purpose: Purpose
     candidates: tuple[Candidate, ...]  # Several, if they take turns in one process.
+    steps: int  # Those asked for. The job may end sooner.
 
     @property
     def candidate(self) -> Candidate:
@@ -56,7 +57,6 @@ class RunStarted(_Run):
     """One that no Observation follows was interrupted. Its name is never used again."""
 
     kind: Literal["started"] = "started"
-    steps: int
     description: str  # What the run is for, in plain words.
 
 
@@ -70,6 +70,11 @@ class Observation(_Run):
     @property
     def ok(self) -> bool:
         return self.result.status == "ok"
+
+    @property
+    def ran_out(self) -> bool:
+        """Of memory, and through no other process's doing."""
+        return bool(self.result.failure and self.result.failure.kind == "oom")
 
     @property
     def peak_requested_bytes(self) -> int:
@@ -91,6 +96,13 @@ class Withdrawn(_Record):
     names: tuple[str, ...]
 
 
+class Priced(_Record):
+    """What driver calls cost on the workers of a cluster. None if they were never measured."""
+
+    kind: Literal["priced"] = "priced"
+    microseconds: dict[str, float] | None
+
+
 class Replayed(_Record):
     kind: Literal["replayed"] = "replayed"
     parameters: Parameters = ()
@@ -107,7 +119,7 @@ class Concluded(_Record):
 
 
 Record = Annotated[
-    Began | RunStarted | Observation | Withdrawn | Replayed | Concluded,
+    Began | RunStarted | Observation | Withdrawn | Priced | Replayed | Concluded,
     Field(discriminator="kind"),
 ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 FORMAT = 1
 CONFIDENCE = 0.98  # Of each interval. A search looks several times, so 95% would err too often.
@@ -134,6 +134,8 @@ class Apply(BaseModel):
     fallback: str | None = None  # What a machine without the hook gets, when `best` is bundled.
     parameters: dict[str, str | int | float] = {}
     commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
+    # The first of them with every value of the job's `env`, where it lacks some. Never stored.
+    whole_command: str | None = Field(default=None, exclude=True)
 
 
 class TriedPoint(Judged):
@@ -184,12 +186,16 @@ class SearchResult(BaseModel):
     command: str | None = None
     device_name: str | None = None
     torch_version: str | None = None
+    installed_torch: str | None = None  # On the machine that searched. A trace's may differ.
     gpus: int = 0
     max_slowdown: float = 0.01
     min_gain: float = 0.005
     confidence: float = CONFIDENCE
     memory_limit_bytes: int | None = None
     smallest_limit_bytes: int | None = None  # When nothing fits: the limit that would do.
+    needs_at_least_bytes: int | None = None  # In its place, where the trace is cut short.
+    spill_needed_bytes: int | None = None  # When nothing fits: the `spill` that would do.
+    sizes_itself: bool = False  # The job shrinks its work when memory runs out.
     seeded: bool | None = None  # Whether repeated runs asked for the same sizes.
     steps_seen: int = 0
     resumed_trials: int = 0

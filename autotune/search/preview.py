@@ -11,16 +11,17 @@ from pydantic import BaseModel
 from autotune import configs, replay, traces
 from autotune.jobfile import Job
 from autotune.outputs import mlflow as tracking
-from autotune.search import pipeline
-from autotune.search.runs import FINAL_STEPS_FACTOR
+from autotune.search import loop
+from autotune.search.store import resuming
 from autotune.trials.secrets import redact
 
 
 class Preview(BaseModel):
-    mode: pipeline.Mode
+    mode: loop.Mode
     evidence: str
     command: str | None
     steps: int
+    max_steps: int
     gpus: int
     space_size: int
     backends: list[str]
@@ -36,10 +37,10 @@ class Preview(BaseModel):
         screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
         stepping = ""
         if self.stepping_seconds:
-            stepping = f", about {self.stepping_seconds / 60:.1f} min plus start-ups"
+            stepping = f", at most {self.stepping_seconds / 60:.1f} min plus start-ups"
         runs = {
-            "measure": f"at most {self.max_runs}, of {self.steps} steps on {self.gpus} GPU(s) each"
-            f"{stepping}: record, confirm, final",
+            "measure": f"at most {self.max_runs} and often 5, of {self.steps} to {self.max_steps} "
+            f"steps on {self.gpus} GPU(s) each{stepping}: record, confirm, final",
             "rehearse": f"one rehearsal of {self.steps} steps, on no GPU",
             "predict": "none: memory is predicted from the trace",
         }
@@ -56,9 +57,9 @@ class Preview(BaseModel):
 
 def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None) -> Preview:
     """A job without a trace is planned for a GPU, whether or not this machine has one."""
-    mode = pipeline.mode_of(job, bool(ray_address) or job.trace is None)
-    trace = pipeline.check(job, mode) or (traces.load(job.trace) if job.trace else None)
-    folder = pipeline.folder_of(job, out).path
+    mode = loop.mode_of(job, bool(ray_address) or job.trace is None)
+    trace = loop.check(job, mode) or (traces.load(job.trace) if job.trace else None)
+    folder = resuming.folder_of(job, out).path
     replays = min(job.budget.replays, job.space.size + 2)
     runs = {"measure": job.budget.trials, "rehearse": 1, "predict": 0}[mode]
     screening_seconds = stepping_seconds = None
@@ -66,7 +67,7 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         each = replay.replay(trace, configs.parse("backend:vmm")).replay_seconds
         screening_seconds = math.ceil(each * replays / len(os.sched_getaffinity(0)))
     if trace and trace.steps and mode == "measure":
-        steps = job.steps * (runs - 1 + FINAL_STEPS_FACTOR)
+        steps = job.steps + job.step_limit * (runs - 1)
         later = trace.step_seconds[trace.steps // 2 :]
         stepping_seconds = steps * sum(later) / len(later)
     return Preview(
@@ -74,6 +75,7 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         evidence="measured" if mode == "measure" else "predicted",
         command=job.command_line and redact(job.command_line, job.env),
         steps=job.steps,
+        max_steps=job.step_limit,
         gpus=job.gpus,
         space_size=job.space.size,
         backends=list(dict.fromkeys(branch.backend for branch in job.space.branches)),
@@ -83,5 +85,5 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         screening_seconds=screening_seconds,
         stepping_seconds=stepping_seconds,
         run_folder=str(folder),
-        tracking_uri=tracking.without_password(pipeline.tracking_uri_of(out, uri)),
+        tracking_uri=tracking.without_password(loop.tracking_uri_of(out, uri)),
     )

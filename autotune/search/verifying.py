@@ -9,30 +9,43 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from autotune import configs, jobfile, traces
+from autotune.configs.torch_options import release
 from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.jobfile import Job
-from autotune.jobfile.job import config_in
+from autotune.model.candidate import Candidate
 from autotune.model.result import Evidence, Judged
 from autotune.outputs import export
-from autotune.search import pipeline, ranking
-from autotune.search.folder import EXPORTS, RunFolder
-from autotune.search.replays import worst_rank
-from autotune.search.runs import Runs
-from autotune.search.stages import predicted
-from autotune.search.standing import REJECTED, Plan, Standing
-from autotune.search.verdict import name
+from autotune.outputs.progress import ProgressLines
+from autotune.search import loop
+from autotune.search.explain.words import name
+from autotune.search.judge import costs
+from autotune.search.judge.plan import Plan
+from autotune.search.judge.prediction import predicted
+from autotune.search.judge.rule import REJECTED
+from autotune.search.judge.standing import Standing
+from autotune.search.present import Present
+from autotune.search.propose.orders import Order
+from autotune.search.propose.replays import Conditions
+from autotune.search.session import Session
+from autotune.search.store import fingerprint
+from autotune.search.store.folder import EXPORTS, RunFolder
+from autotune.search.store.journal import Journal
+from autotune.traces import Trace
 from autotune.trials.ray.cluster import Cluster
 from autotune.units import format_size
 
 _GROWTH_ALLOWED = 0.01
 _ROUNDS = 2
 
+Pair = tuple[Candidate, Candidate]  # The export, and its rival.
+
 
 class Verification(BaseModel):
-    ok: bool
+    ok: bool  # Also False if torch was upgraded since the search, and that could not be checked.
     evidence: Evidence
     regressions: list[str]
+    unchecked: str | None = None  # What replay could not check, and what to do about it.
     before: Judged
     now: Judged
     rival: Judged  # The best baseline of the search, as it does now.
@@ -42,67 +55,85 @@ def verify(
     folder: RunFolder,
     job_file: Path | None = None,
     ray_address: str | None = None,
-    say: pipeline.Say = lambda _line: None,
+    say: loop.Say = lambda _line: None,
     cluster: Callable[[], Cluster] | None = None,
 ) -> Verification:
     result = folder.result()
     if result.best is None:
         raise BadInput(f"The search in {folder.path} found nothing that fits, and has no export.")
     job = jobfile.load(job_file or result.job_file)
+    job = job.at(job.grid.today)
     variables = export.read_env_file(folder.path / EXPORTS["env"])
-    config = config_in(variables, str(folder.path / EXPORTS["env"])).text
+    exported = Present.of(job, variables)
     usable = [c for c in result.baselines.all() if c.outcome == "baseline" and c.efficiency]
     rival = min(usable, key=lambda c: c.peak_reserved_bytes or 0, default=None)
-    pair = config, rival.config if rival else configs.EXPANDABLE
-    if pipeline.mode_of(job, bool(ray_address or cluster)) == "measure":
-        pipeline.check(job, "measure")
-        make = cluster or (lambda: Cluster(ray_address, job.gpus))
-        now, other = _measure(job, folder, pair, export.render(variables, "shell"), make, say)
+    theirs = configs.Config(rival.config if rival else configs.EXPANDABLE)
+    pair = Candidate(exported.config), Candidate(theirs)
+    unchecked, is_upgraded = None, False
+    if loop.mode_of(job, bool(ray_address or cluster)) == "measure":
+        make = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
+        scratch = RunFolder(folder.path / "verify")
+        with folder.locked():
+            shutil.rmtree(scratch.path, ignore_errors=True)
+            scratch.path.mkdir()
+            with Session(job, scratch, Journal(scratch), make, say) as session:
+                session.present = exported
+                now, other = _measure(session, pair, export.render(variables, "shell"))
+    elif job.trace is None:
+        raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
     else:
-        now, other = _predict(job, pair)
+        trace = traces.load(job.trace)
+        now, other = _predict(job, trace, exported, pair)
+        installed = fingerprint.installed_torch(job)
+        measured_with = result.torch_version if result.evidence == "measured" else None
+        searched_with = measured_with or result.installed_torch or installed
+        unchecked = _newer_torch(installed, trace.stated_torch or searched_with)
+        is_upgraded = bool(unchecked) and release(installed or "") != release(searched_with or "")
     regressions = _regressions(result.best, now, other, result.seeded is not False)
     return Verification(
-        ok=not regressions,
+        ok=not (regressions or is_upgraded),
         evidence=now.evidence,
         regressions=regressions,
+        unchecked=unchecked,
         before=result.best,
         now=now,
         rival=other,
     )
 
 
-def _measure(
-    job: Job,
-    folder: RunFolder,
-    pair: tuple[str, str],
-    script: str,
-    cluster: Callable[[], Cluster],
-    say: pipeline.Say,
-) -> tuple[Judged, Judged]:
-    config, rival = pair
-    order = list(dict.fromkeys(pair)) * _ROUNDS
-    job = job.model_copy(update={"budget": job.budget.model_copy(update={"trials": len(order)})})
-    scratch = RunFolder(folder.path / "verify")
-    with folder.locked():
-        shutil.rmtree(scratch.path, ignore_errors=True)
-        with Runs(job, scratch, cluster, say) as runs:
-            results = list(runs.start("confirm", [order], {config: script}))
-    plan = Plan((rival,), max_slowdown=job.max_slowdown, memory_limit_bytes=job.memory_limit)
-    candidates = Standing(plan, results).candidates
-    return candidates[config], candidates[rival]
+def _measure(session: Session, pair: Pair, script: str) -> tuple[Judged, Judged]:
+    job, (ours, rival) = session.job, pair
+    orders = [
+        Order("confirm", (one,), job.steps, exported_script=script if one == ours else None)
+        for one in list(dict.fromkeys(pair)) * _ROUNDS
+    ]
+    session.journal.follow([ProgressLines(session.say, session.folder.path, len(orders))])
+    plan = Plan(
+        (rival,),
+        max_slowdown=job.max_slowdown,
+        memory_limit_bytes=job.memory_limit,
+        steps=job.steps,
+    )
+    judged = Standing(plan, session.run([orders])).judged
+    return judged[ours], judged[rival]
 
 
-def _predict(job: Job, pair: tuple[str, str]) -> tuple[Judged, Judged]:
-    if job.trace is None:
-        raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
-    trace = traces.load(job.trace)
-    texts = [configs.parse(text, trace.torch_version).text for text in pair]
-    stored_prices = prices.load()
-    ours, theirs = (worst_rank([trace], text, job.memory_limit, stored_prices) for text in texts)
-    now = predicted(ours, "accepted")
-    if ranking.slowdown(ours) > ranking.slowdown_limit(job.max_slowdown, [theirs]):
-        now = predicted(ours, "slow")
-    return now, predicted(theirs, "baseline")
+def _predict(job: Job, trace: Trace, exported: Present, pair: Pair) -> tuple[Judged, Judged]:
+    conditions = Conditions([trace], job.memory_limit or trace.card_bytes, prices.load(), exported)
+    texts = [configs.parse(one.text, trace.stated_torch).text for one in pair]
+    ours, theirs = map(conditions.worst_rank, texts)
+    is_slow = costs.slowdown(ours) > costs.slowdown_limit(job.max_slowdown, [theirs])
+    now = predicted(pair[0], ours, "slow" if is_slow else "accepted")
+    return now, predicted(pair[1], theirs, "baseline")
+
+
+def _newer_torch(installed: str | None, recorded: str | None) -> str | None:
+    if not (installed and recorded) or release(installed) <= release(recorded):
+        return None
+    return (
+        f"Cannot check torch {installed} here: the trace is from torch {recorded}, and "
+        "another release may ask for other memory. Verify on a GPU, or record a new trace."
+    )
 
 
 def _regressions(before: Judged, now: Judged, rival: Judged, seeded: bool) -> list[str]:

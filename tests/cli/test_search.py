@@ -69,9 +69,6 @@ def test_nothing_fits_exits_3_with_a_size_that_would(shell):
 def test_bad_input_exits_2_before_anything_starts(shell):
     shell.write("job.yaml", SMALL + "stpes: 3\n")
     assert "job.yaml, line 3: unknown key" in shell.run("search", "job.yaml", code=2)
-    (shell.folder / "saved/checkpoint-500").mkdir(parents=True)
-    shell.write("job.yaml", SMALL + "gpus: 0\ncommand: python train.py --output_dir saved\n")
-    assert "{trial_dir}" in shell.run("search", "job.yaml", code=2)
     assert not (shell.folder / "autotune-runs").exists()
 
 
@@ -79,7 +76,7 @@ def test_a_dry_run_shows_the_cost_and_writes_nothing(shell):
     shell.write("job.yaml", "command: touch ran\ntrace: trace.csv\n")
     plan = json.loads(shell.run("search", "job.yaml", "--dry-run", "--json", "--ray-address", "x"))
     assert (plan["mode"], plan["max_runs"], plan["max_replays"]) == ("measure", 15, 300)
-    assert plan["stepping_seconds"] == pytest.approx(15.5 * 40 * 0.4)
+    assert plan["stepping_seconds"] == pytest.approx((40 + 14 * 60) * 0.4)
     assert sorted(path.name for path in shell.folder.iterdir()) == ["job.yaml", "trace.csv"]
 
 
@@ -100,7 +97,7 @@ def test_a_rehearsal_stays_on_loopback_and_keeps_secrets(shell):
 
 def test_a_command_that_fails_at_import_exits_4_with_its_last_lines(shell):
     shell.write("train.py", "open('starts', 'a').write('x')\nimport no_such_module\n")
-    shell.write("job.yaml", REHEARSAL)
+    shell.write("job.yaml", REHEARSAL + "writable: [.]\n")
     error = shell.run("search", "job.yaml", code=4)
     log = Path(error.split("The whole log: ")[1].strip())
     assert log.read_text().splitlines()[-1] in error
@@ -125,7 +122,7 @@ def test_a_hung_job_is_ended_when_its_time_is_up(shell):
     [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGTERM, True)],
 )
 def test_a_signal_gives_its_exit_code_and_leaves_no_process(shell, number, to_children):
-    shell.write("job.yaml", f"command: touch started; sleep 600\ngpus: 0\n{SMALL}")
+    shell.write("job.yaml", f"command: touch started; sleep 600\ngpus: 0\nwritable: [.]\n{SMALL}")
     shell.env[MARK] = str(shell.folder)
     with shell.start("search", "job.yaml") as process:
         wait_until((shell.folder / "started").exists)

@@ -2,7 +2,9 @@
 
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -16,12 +18,8 @@ def benchmark():
     return module
 
 
-def test_an_equally_fast_smaller_configuration_wins_on_a_quiet_job(benchmark):
-    assert benchmark.rates(benchmark.EQUAL, "quiet", 100).finalist >= 0.9
-
-
-@pytest.mark.parametrize("noise", ["quiet", "noisy"])
-def test_a_slower_configuration_is_rarely_exported(benchmark, noise):
-    rates = [benchmark.rates(scenario, noise, 80) for scenario in benchmark.SLOW]
-    assert sum(found.slow for found in rates) / len(rates) < 0.05
-    assert all(found.runs <= 15 for found in rates)
+@pytest.mark.parametrize(("group", "slower", "least"), [("QUIET", 0.02, 0.9), ("NOISY", 0.03, 0.8)])
+def test_an_equally_fast_setting_wins_and_a_slower_one_rarely_does(benchmark, group, slower, least):
+    jobs = getattr(benchmark, group)
+    assert fmean(benchmark.rates(job, 20).finalist for job in jobs) >= least
+    assert fmean(benchmark.rates(replace(job, slower=slower), 20).finalist for job in jobs) < 0.05

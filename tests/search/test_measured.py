@@ -1,117 +1,152 @@
 """Whole measured searches, with a stand-in for the GPU."""
 
-import json
 import math
 
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from stand_in_gpu import MIB, Simulated, write_trace
+from stand_in_gpu import MIB, Simulated, configs_of, write_trace
 
 from autotune import traces
-from autotune.cli import terminal
 from autotune.configs import DEFAULT, EXPANDABLE
-from autotune.errors import BadInput, JobBroken
+from autotune.errors import BadInput
+from autotune.outputs import progress, terminal
 from autotune.outputs.export import read_env_file
 
+WITH_PROBES = "space: {vmm: {page_size: [16MiB, 64MiB]}, async: , cudaMallocAsync: }\n"
 
-def when(part, status, reason=""):
+
+def slower(part, factor):
     def change(spec, result):
-        if part in spec.config:
-            result.status, result.reason = status, reason
+        rank = result.ranks[0]
+        pairs = zip(rank.step_seconds, configs_of(spec), strict=True)
+        rank.step_seconds = [s * (factor if part in config else 1) for s, config in pairs]
 
     return change
 
 
 def runs_of(gpu, part):
-    return [spec for spec in gpu.specs if part in spec.config]
+    return [spec for spec in gpu.specs if any(part in config for config in configs_of(spec))]
 
 
-def scale(result, field, factor):
-    setattr(result.ranks[0], field, [value * factor for value in getattr(result.ranks[0], field)])
-
-
-def test_records_confirms_and_runs_once_more_from_the_export(search, trace, tmp_path, capsys):
-    gpu = Simulated(trace)
-    result = search(gpu)
-    assert (result.evidence, result.verdict.kind) == ("measured", "bundled")
-    assert result.best.peak_reserved_bytes == result.best.predicted_reserved_bytes
-    assert result.best.time_ratio.low < 1.01 < result.best.time_ratio.high + 0.01
-    assert len(gpu.specs) == len(result.trials) <= 15
-    assert (gpu.specs[0].mode, gpu.specs[0].config) == ("record", DEFAULT)
-    (final,) = (spec for spec in gpu.specs if spec.exported_script)
-    assert final.exported_script == (tmp_path / "run/best.sh").read_text()
-    assert result.steps_seen == final.steps > 40
-    assert len(runs_of(gpu, "cudaMallocAsync")) == len(runs_of(gpu, ":async")) == 1
-    variables = read_env_file(tmp_path / "run/best.env")
-    assert variables["AUTOTUNE_ALLOC_CONF"] == result.best.config
-    assert variables["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
-    assert all((tmp_path / "run" / path).exists() for path in (*result.traces, final_log(result)))
+def gpu_study(tmp_path):
     storage = JournalStorage(JournalFileBackend(str(tmp_path / "run/study.log")))
-    confirm = optuna.load_study(study_name="confirm", storage=storage)
-    assert len(confirm.trials) == sum(trial.purpose == "confirm" for trial in result.trials)
+    return optuna.load_study(study_name="confirm", storage=storage)
+
+
+def test_records_times_in_turn_and_runs_once_more_from_the_export(search, trace, tmp_path, capsys):
+    gpu = Simulated(trace)
+    result = search(gpu, "samples_per_step: 8\n")
+    best = result.best
+    assert (result.evidence, result.verdict.kind, result.unproven) == ("measured", "bundled", False)
+    assert best.peak_reserved_bytes == best.predicted_reserved_bytes == best.highest_reserved_bytes
+    assert 0.99 < best.time_ratio.low < best.time_ratio.high < 1.01
+    assert best.samples_per_second == pytest.approx(8 / 0.4, rel=0.03)
+    assert [t.purpose for t in result.trials] == ["record", *["confirm"] * 3, "final"]
+    assert {spec.turns[0].config for spec in gpu.specs[1:4]} == {DEFAULT, EXPANDABLE, best.config}
+    assert gpu.specs[-1].exported_script == (tmp_path / "run/best.sh").read_text()
+    assert result.steps_seen == gpu.specs[-1].steps == 60
+    variables = read_env_file(tmp_path / "run/best.env")
+    assert variables["AUTOTUNE_ALLOC_CONF"] == best.config
+    assert variables["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    assert all((tmp_path / "run" / p).exists() for p in (*result.traces, result.trials[-1].log))
+    fastest = min(baseline.step_seconds for baseline in result.baselines.all())
+    assert best.step_seconds / fastest == pytest.approx(best.time_ratio.estimate)
     terminal.show(result)
-    assert "measured" in capsys.readouterr().out
+    step_time = f"{best.step_seconds * 1000:.4g} ms"
+    assert step_time in result.verdict.headline
+    assert capsys.readouterr().out.count(step_time) >= 2
+    assert any("highest measured peak" in line for line in result.verdict.details)
 
 
-def final_log(result):
-    return next(trial.log for trial in result.trials if trial.purpose == "final")
+@pytest.mark.parametrize(("max_steps", "lengths"), [(40, {40}), (300, {40, 60, 300})])
+def test_no_run_exceeds_max_steps(search, trace, max_steps, lengths):
+    gpu = Simulated(trace)
+    assert search(gpu, f"max_steps: {max_steps}\n").verdict.kind == "bundled"
+    assert {spec.steps for spec in gpu.specs} == lengths
+    assert all(len(configs_of(spec)) == spec.steps for spec in gpu.specs)
 
 
-def test_measured_allocator_time_drops_a_finalist_and_corrects_the_next(search, trace):
-    smallest = search(Simulated(trace)).best
+def test_turns_are_laid_out_within_a_job_that_ends_by_itself(search, trace):
+    def ends(_, result):
+        del result.ranks[0].step_seconds[38:]
 
-    def costlier(spec, result):
-        if "vmm" in spec.config:
-            scale(result, "allocator_seconds_per_step", 0.03 / smallest.predicted_slowdown)
-
-    gpu = Simulated(trace, costlier)
-    result = search(gpu, "min_gain: 0\n", fresh=True)
-    assert [spec.config for spec in gpu.specs].count(smallest.config) == 1
-    assert [c.config for c in result.finalists if c.outcome == "slow"] == [smallest.config]
-    assert result.verdict.kind == "bundled"
-    assert result.best.allocator_share <= 0.01
+    gpu = Simulated(trace, ends)
+    assert search(gpu, "max_steps: 400\n").verdict.kind == "bundled"
+    assert {spec.steps for spec in gpu.specs if spec.turns} == {38}
 
 
-def test_a_small_configuration_at_half_speed_fits_but_is_slow(search, trace):
-    gpu = Simulated(trace, lambda spec, r: "vmm" in spec.config and scale(r, "step_seconds", 2))
-    result = search(gpu)
+def test_progress_says_what_a_run_is_for_how_far_it_is_and_where_its_log_is(
+    search, trace, monkeypatch
+):
+    monkeypatch.setattr(progress, "_EVERY_SECONDS", 0)
+    said = []
+    search(Simulated(trace), said=said)
+    start = next(line for line in said if line.startswith("Run 2 of at most 15. Timing `backend"))
+    assert "torch's default and expandable segments in turn" in start
+    assert start.endswith("run/trials/02-confirm-in-turn/log.txt")
+    assert said[said.index(start) + 1] == "  Run 2: step 4 of 60, about 28 s left."
+
+
+def test_optuna_proposes_the_rule_repeats_and_the_storage_is_live(search, trace, tmp_path):
+    running = []
+
+    def look(spec, _):
+        if spec.mode == "timed":
+            states = [trial.state.name for trial in gpu_study(tmp_path).trials]
+            running.append((states.count("RUNNING"), states.count("COMPLETE")))
+
+    result = search(Simulated(trace, look), WITH_PROBES)
+    assert running[:3] == [(3, 0), (1, 3), (1, 4)]
+    study = gpu_study(tmp_path)
+    assert [direction.name for direction in study.directions] == ["MINIMIZE", "MAXIMIZE"]
+    proposed = [t for t in study.trials if t.user_attrs["proposed_by"] == "sampler"]
+    assert {t.params["backend"] for t in proposed} == {"vmm", "async", "cudaMallocAsync"}
+    assert study.trials[-1].values == [
+        result.best.peak_reserved_bytes,
+        1 / result.best.step_seconds,
+    ]
+    search(Simulated(trace), WITH_PROBES)
+    assert len(gpu_study(tmp_path).trials) == len(study.trials)
+
+
+def test_a_backend_that_cannot_be_replayed_runs_only_if_it_could_save_enough(search, trace):
+    gpu = Simulated(trace)
+    search(gpu, "space: default\nbudget: {replays: 40}\n")
+    assert not runs_of(gpu, "sync")
+    gpu = Simulated(trace, slower("vmm", 2))
+    search(gpu, "space: default\nbudget: {replays: 40}\n", fresh=True)
+    assert len(runs_of(gpu, "sync")) == 2
+
+
+def test_a_slow_finalist_corrects_the_prediction_for_the_next(search, trace):
+    smallest = search(Simulated(trace)).best.config
+    result = search(Simulated(trace, slower(smallest, 1.03)), fresh=True)
+    assert [c.config for c in result.finalists if c.outcome == "slow"] == [smallest]
+    assert (result.verdict.kind, len(result.trials)) == ("bundled", 7)
+
+
+def test_a_small_setting_at_half_speed_fits_but_is_slow(search, trace):
+    result = search(Simulated(trace, slower("vmm", 2)))
     assert result.best.config.startswith(EXPANDABLE)
     assert any(line.startswith("Fits, but slow: `backend:vmm") for line in result.verdict.details)
 
 
-@pytest.mark.parametrize("factor", [math.nan, 1.01])
-def test_a_wrong_loss_is_rejected(search, trace, factor):
-    gpu = Simulated(trace, lambda spec, r: "vmm" in spec.config and scale(r, "losses", factor))
-    result = search(gpu)
-    assert [c.outcome for c in result.finalists if "vmm" in c.config] == ["wrong_loss"]
-    assert "vmm" not in result.best.config
-    assert search(Simulated(trace)).best == result.best  # NaN survives storage.
+def test_undecided_exports_the_one_liner_as_unproven_and_a_larger_budget_goes_on(search, trace):
+    def change(spec, result):
+        slower("expandable", 0.98)(spec, result)
+        slower("vmm", 0.98)(spec, result)
 
-
-def test_says_so_when_no_loss_was_seen(search, trace):
-    result = search(Simulated(trace, lambda _, result: result.ranks[0].losses.clear()))
-    assert any("No loss was seen" in warning for warning in result.warnings)
-
-
-def test_a_failure_in_the_final_run_is_not_exported(search, trace):
-    def late_nan(spec, result):
-        if "vmm" in spec.config and spec.exported_script:
-            result.ranks[0].losses[-1] = math.nan
-
-    result = search(Simulated(trace, late_nan))
-    assert "vmm" not in result.best.config
-    assert len(result.trials) <= 15
-
-
-def test_noise_leaves_it_open_and_a_larger_budget_goes_on(search, trace):
-    result = search(Simulated(trace, noise=0.1))
-    assert (result.verdict.kind, result.best.config) == ("cannot_tell", DEFAULT)
+    text = "space: {vmm: {page_size: 16MiB}}\nbudget: {trials: %d}\n"
+    result = search(Simulated(trace, change, noise=0.15), text % 5)
+    assert (result.verdict.kind, result.best.config) == ("cannot_tell", EXPANDABLE)
+    assert result.unproven
+    assert "unproven" in result.verdict.headline
     (smaller,) = (c for c in result.finalists if c.outcome == "undecided")
     assert smaller.runs_to_settle > 10
-    assert any(smaller.config in line and "more runs" in line for line in result.verdict.details)
-    gpu = Simulated(trace, noise=0.1)
-    assert len(search(gpu, "budget: {trials: 20}\n").trials) == 15 + len(gpu.specs) == 20
+    assert any(smaller.config in line and "more run" in line for line in result.verdict.details)
+    gpu = Simulated(trace, change, noise=0.15)
+    assert len(search(gpu, text % 30).trials) == 5 + len(gpu.specs) > 5
 
 
 def test_the_one_liner_wins_unless_a_bundled_backend_gains_enough(search, trace):
@@ -120,6 +155,7 @@ def test_the_one_liner_wins_unless_a_bundled_backend_gains_enough(search, trace)
     assert (result.verdict.kind, result.best.config) == ("one_liner", EXPANDABLE)
     assert "AUTOTUNE_ALLOC_CONF" not in result.apply.variables
     assert not runs_of(gpu, "vmm")
+    assert len(gpu.specs) == 4
 
 
 def test_the_users_own_setting_is_a_baseline(search, trace, monkeypatch):
@@ -130,26 +166,20 @@ def test_the_users_own_setting_is_a_baseline(search, trace, monkeypatch):
     assert result.verdict.kind == "bundled"
 
 
-def test_a_job_that_does_not_fit_under_the_default_is_recorded_frugally(search, trace):
-    def default_overflows(spec, result):
-        result.status = "oom" if spec.config == DEFAULT else result.status
-
-    gpu = Simulated(trace, default_overflows)
+def test_options_that_are_not_searched_stay_in_every_run_and_the_export(search, trace, monkeypatch):
+    kept = ["per_process_memory_fraction:0.8", "graph_capture_record_stream_reuse:True"]
+    kept.append("pinned_use_cuda_host_register:True")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", ",".join(["expandable_segments:True", *kept]))
+    gpu = Simulated(trace)
     result = search(gpu)
-    assert [spec.config for spec in gpu.specs if spec.mode == "record"] == [DEFAULT, EXPANDABLE]
-    assert [spec.config for spec in gpu.specs].count(DEFAULT) == 1
-    assert (result.baselines.default.outcome, result.verdict.kind) == ("oom", "bundled")
-    assert "The job does not fit under torch's default (measured)." in result.verdict.details
+    assert (result.verdict.kind, len(gpu.specs)) == ("bundled", 5)
+    settings = [s.exported_script or s.allocator_env["PYTORCH_ALLOC_CONF"] for s in gpu.specs]
+    settings += [turn.config for s in gpu.specs for turn in s.turns if "vmm" not in turn.config]
+    settings.append(result.apply.variables["PYTORCH_CUDA_ALLOC_CONF"])
+    assert all(",".join(kept) in setting for setting in settings)
 
 
-def test_a_setting_that_failed_in_recording_is_never_exported(search, trace):
-    def fails(spec, result):
-        result.status = "oom" if spec.config == DEFAULT else "crashed"
-
-    assert search(Simulated(trace, fails), "space: {native: }\n").best is None
-
-
-def test_a_memory_limit_holds_in_every_timed_run(search, trace):
+def test_a_memory_limit_that_forces_flushes_gives_separate_runs_under_it(search, trace):
     limit = traces.load(trace).peak_requested_bytes + 100 * MIB
     gpu = Simulated(trace)
     result = search(gpu, f"memory_limit: {limit}\n")
@@ -160,125 +190,126 @@ def test_a_memory_limit_holds_in_every_timed_run(search, trace):
 
 def test_no_run_is_spent_on_a_limit_below_the_live_memory(search, trace, tmp_path):
     gpu = Simulated(trace)
-    result = search(gpu, "memory_limit: 1GiB\n")
+    result = search(gpu, f"memory_limit: 1GiB\n{WITH_PROBES}")
     assert (result.best, len(gpu.specs)) == (None, 1)
     assert not (tmp_path / "run/best.env").exists()
-    assert search(gpu, f"memory_limit: {result.smallest_limit_bytes}\n").best
+    assert search(gpu, f"memory_limit: {result.smallest_limit_bytes}\n{WITH_PROBES}").best
 
 
-@pytest.mark.parametrize(
-    "reason",
-    ["IPC is not supported by the autotune allocator", "cannot build the autotune adapter: no c++"],
-)
-def test_what_no_bundled_backend_can_do_costs_one_run(search, trace, reason):
-    gpu = Simulated(trace, when("vmm", "unsupported", reason))
+def test_a_job_that_captures_graphs_gets_separate_runs_in_parallel(search, trace):
+    def captures(_, result):
+        result.ranks[0].turns_problem = "It captures CUDA graphs."
+
+    gpu = Simulated(trace, captures, slots=2)  # Its second GPU is a fifth slower.
     result = search(gpu)
-    assert len(runs_of(gpu, "vmm") + runs_of(gpu, ":async")) == 1
-    assert result.best.config.startswith(EXPANDABLE)
-    assert any(reason in line for line in result.verdict.details)
+    assert not any(spec.turns for spec in gpu.specs)
+    assert [len(batch) for batch in gpu.batches[1]] == [3, 3]
+    assert result.verdict.kind == "bundled"
+    assert result.best.time_ratio.high < 1.02
 
 
-def test_without_virtual_memory_torchs_plain_allocator_is_still_searched(search, trace):
-    def refuse(spec, result):
-        when("vmm", "unsupported", "no virtual memory here")(spec, result)
-        when("expandable", "unsupported", "no virtual memory here")(spec, result)
-
-    gpu = Simulated(trace, refuse)
-    space = "space:\n  vmm:\n  native: [{expandable_segments: on, large_segment_size_mb: 12},\n"
-    result = search(gpu, space + "    {roundup_power2_divisions: [2, 4, 8]}]\n")
-    assert len(runs_of(gpu, "vmm")) == len(runs_of(gpu, "expandable")) == 1
-    assert result.verdict.kind == "torch"
-    assert "roundup_power2_divisions" in result.best.config
+def test_runs_in_turn_go_to_several_gpus_at_once(search, trace):
+    gpu = Simulated(trace, slots=4)
+    assert search(gpu).best.time_ratio.high < 1.01
+    assert [len(batches) for batches in gpu.batches] == [1, 3, 1]
 
 
-def test_a_job_that_overrides_the_setting_stops_after_one_run(search, trace):
-    gpu = Simulated(trace, when("", "overridden", "The setting was overridden by the job."))
-    with pytest.raises(JobBroken, match="overridden by the job"):
-        search(gpu)
-    assert len(gpu.specs) == 1
-    assert search(Simulated(trace)).best  # The failure is not remembered.
-
-
-def test_an_unseeded_job_is_compared_by_efficiency(search, trace):
+def test_an_unseeded_job_is_compared_by_efficiency_and_warned_of_in_five_runs(search, trace):
     def other_data(spec, result):
-        rank = result.ranks[0]
-        rank.request_hash = spec.name
-        demand = 1.5 if "vmm" in spec.config and spec.name > "04" else 1
+        rank, demand = result.ranks[0], 1 + int(spec.name[:2]) / 10
+        rank.requested_bytes_per_step = [int(n * demand) for n in rank.requested_bytes_per_step]
         rank.peak_requested_bytes = int(rank.peak_requested_bytes * demand)
         rank.peak_reserved_bytes = int(rank.peak_reserved_bytes * demand)
-        rank.step_seconds = [0.3] * spec.steps
 
-    result = search(Simulated(trace, other_data))
+    result = search(Simulated(trace, other_data), "budget: {trials: 5}\n")
     assert (result.seeded, result.verdict.kind) == (False, "bundled")
     assert any("`seed: 0`" in warning for warning in result.warnings)
+
+
+def test_a_job_that_sizes_itself_gets_no_claim_of_speed(search, trace):
+    def shrinks(spec, result):
+        rank, share = result.ranks[0], 0.9 if "vmm" in spec.config else 0.7
+        rank.ooms = 3
+        rank.requested_bytes_per_step = [int(n * share) for n in rank.requested_bytes_per_step]
+        rank.step_seconds = [seconds * share for seconds in rank.step_seconds]
+
+    result = search(Simulated(trace, shrinks))
+    assert (result.sizes_itself, result.best.config) == (True, DEFAULT)
+    assert "sizes itself" in result.verdict.headline
+    assert not any(c.step_seconds or c.time_ratio for c in result.candidates())
+    assert not any("%" in line for line in result.verdict.details)
 
 
 def test_an_option_that_the_jobs_torch_lacks_is_refused_after_recording(search, tmp_path):
     old = tmp_path / "old.csv"
     old.write_text("op,id,bytes,stream,step_us,note\nm,,,,,torch=2.8.0\na,1,4096,0,,\n")
-    with pytest.raises(BadInput, match=r"job.yaml, line 7.*needs torch 2\.11"):
+    with pytest.raises(BadInput, match=r"job.yaml, line 5.*needs torch 2\.11"):
         search(Simulated(old))
 
 
 def test_host_options_win_only_by_being_faster(search, trace):
     assert search(Simulated(trace), "space: pinned\n").best.config == EXPANDABLE
-    gpu = Simulated(trace, lambda s, r: "background" in s.config and scale(r, "step_seconds", 0.9))
-    best = search(gpu, "space: pinned\n", fresh=True).best
+    best = search(Simulated(trace, slower("background", 0.9)), "space: pinned\n", fresh=True).best
     assert best.config == f"{EXPANDABLE},pinned_use_background_threads:True"
 
 
-def test_rounds_run_in_parallel_and_a_slower_gpu_misleads_nobody(search, trace):
-    gpu = Simulated(trace, slots=2)  # Its second GPU is a fifth slower.
-    result = search(gpu)
-    assert any(len(batches) == 2 and len(batches[1]) == 3 for batches in gpu.batches)
-    assert result.verdict.kind == "bundled"
-    assert result.best.time_ratio.high < 1.02
-
-
-def test_growth_is_inspected_and_a_rising_peak_is_reported(search, tmp_path):
+def test_growth_is_inspected_and_what_was_not_seen_is_reported(search, tmp_path):
     def rising(spec, result):
-        result.ranks[0].reserved_bytes_per_step = [(step + 1) * MIB for step in range(spec.steps)]
+        rank = result.ranks[0]
+        rank.reserved_bytes_per_step[-1] *= 2
+        if rank.inspection:
+            rank.inspection.unseen = "Compiled code was not seen."
 
     gpu = Simulated(write_trace(tmp_path / "leak.csv", steps=40, leak_mib=64), rising)
-    result = search(gpu)
+    gpu.warning = "This machine cannot protect files."
+    warnings = search(gpu).warnings
     assert [spec.mode for spec in gpu.specs].index("inspect") == 1
-    assert any("still rising" in warning for warning in result.warnings)
+    assert any("still rising" in warning for warning in warnings)
+    assert {gpu.warning, "Compiled code was not seen."} <= set(warnings)
 
 
-@pytest.mark.parametrize("trials", [1, 4, 5, 8, 10])
+@pytest.mark.parametrize("trials", [1, 4, 5])
 def test_the_budget_counts_every_run(search, trace, trials):
     gpu = Simulated(trace)
     result = search(gpu, f"budget: {{trials: {trials}}}\n")
     assert len(gpu.specs) <= trials
     assert result.evidence == result.best.evidence == ("measured" if trials > 4 else "predicted")
-    assert (result.verdict.kind == "bundled") == (trials != 5)
 
 
-@pytest.mark.parametrize("killed_in", [3, 6, 10])
-def test_a_killed_search_goes_on_without_running_anything_twice(search, trace, killed_in):
-    def kill(spec, _):
-        if spec.name.startswith(f"{killed_in:02d}"):
-            raise KeyboardInterrupt
-
-    first, second, third = Simulated(trace, kill), Simulated(trace), Simulated(trace)
-    with pytest.raises(KeyboardInterrupt):
-        search(first)
-    result = search(second)
-    finished = [spec.name for spec in first.specs[:-1]]
-    assert [trial.name for trial in result.trials] == finished + [s.name for s in second.specs]
-    assert result.resumed_trials == len(finished) + result.configs_screened
-    assert result.verdict.kind == "bundled"
-    assert search(third).best == result.best
-    assert not third.specs
+def test_a_cluster_s_workers_give_the_prices(search, trace):
+    usual = search(Simulated(trace), address="cluster").screened
+    gpu = Simulated(trace)
+    gpu.prices = {"map_page": 1e5}
+    dear = search(gpu, address="cluster", fresh=True).screened
+    assert max(e.predicted_slowdown for e in dear) > 10 * max(e.predicted_slowdown for e in usual)
+    assert search(Simulated(trace), address="cluster").screened == dear
 
 
-def test_runs_on_another_torch_are_never_mixed_in(search, trace, tmp_path):
-    def upgraded(_, result):
-        result.ranks[0].torch_version = "2.12.0"
+def wrong_under_vmm(factor):
+    def change(spec, result):
+        pairs = zip(result.ranks[0].losses, configs_of(spec), strict=True)
+        result.ranks[0].losses = [loss * (factor if "vmm" in c else 1) for loss, c in pairs]
 
-    search(Simulated(trace), "budget: {trials: 5}\n")
-    said = []
-    result = search(Simulated(trace, upgraded), said=said)
-    assert result.resumed_trials == 0
-    assert any("2.12.0" in line and "afresh" in line for line in said)
-    assert len(json.loads((tmp_path / "run/earlier-1/result.json").read_text())["trials"]) == 5
+    return change
+
+
+@pytest.mark.parametrize("factor", [math.nan, 1.01])
+def test_a_wrong_loss_is_rejected(search, trace, factor):
+    result = search(Simulated(trace, wrong_under_vmm(factor)))
+    assert [c.outcome for c in result.finalists if "vmm" in c.config] == ["wrong_loss"]
+    assert "vmm" not in result.best.config
+    assert search(Simulated(trace)).best == result.best  # NaN survives storage.
+
+
+def test_a_loss_that_varies_by_itself_costs_one_more_run(search, trace):
+    def varies(spec, result):
+        factor = 1 + int(spec.name[:2]) / 100
+        result.ranks[0].losses = [loss * factor for loss in result.ranks[0].losses]
+
+    result = search(Simulated(trace, varies))
+    assert (result.verdict.kind, len(result.trials)) == ("bundled", 6)
+
+
+def test_says_so_when_no_loss_was_seen(search, trace):
+    result = search(Simulated(trace, lambda _, result: result.ranks[0].losses.clear()))
+    assert any("No loss was seen" in warning for warning in result.warnings)

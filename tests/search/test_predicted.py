@@ -1,37 +1,39 @@
-"""Searches from a trace alone, and the run folder that they leave."""
+"""Searches from a trace alone."""
 
-import json
-import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
-from stand_in_gpu import write_trace
+from stand_in_gpu import MIB, Simulated
 
-from autotune import configs, jobfile, replay, traces
-from autotune.errors import BadInput
-from autotune.search.folder import RunFolder
-from autotune.search.pipeline import run_search
-from autotune.search.replays import Replays
-from autotune.search.runs import Runs
+from autotune import configs, replay, traces
+from autotune.configs import DEFAULT, EXPANDABLE
+from autotune.errors import BadInput, JobBroken
 
-FIXTURE = Path(__file__).parents[1] / "data/formats/run-1"
+GIB = 1024 * MIB
+LSTM = Path(__file__).parents[2] / "jobs/lstm/trace.csv.xz"
+
+
+def state(trace, **facts):
+    header, *rows = trace.read_text().splitlines()
+    stated = [f"m,,,,,{key}={value}" for key, value in facts.items()]
+    trace.write_text("\n".join((f"{header},note", *stated, *(f"{row}," for row in rows), "")))
 
 
 def test_every_figure_is_predicted_and_matches_a_replay(search, trace):
-    result = search()
+    result = search(text="space: {vmm: {page_size: [2MiB, 16MiB]}, async: , cudaMallocAsync: }")
     replayed = replay.replay(traces.load(trace), configs.parse(result.best.config))
     assert result.best.peak_reserved_bytes == replayed.peak_reserved_bytes
     assert result.best.predicted_slowdown <= 0.01
     assert {result.evidence, *(c.evidence for c in result.candidates())} == {"predicted"}
     assert (result.steps_seen, result.resumed_trials, result.trials) == (16, 0, [])
-    assert "`async`, `cudaMallocAsync`, which can only be compared on a GPU" in result.warnings[-1]
-    assert result.apply.fallback.startswith(configs.EXPANDABLE)
+    assert "`async`, `cudaMallocAsync`, which can only be compared" in " ".join(result.warnings)
+    assert result.apply.fallback == EXPANDABLE
 
 
 def test_a_tighter_slowdown_resumes_and_lists_what_fits_but_is_slow(search):
     loose, tight = search(text="max_slowdown: 100%\n"), search(text="max_slowdown: 0.01%\n")
     assert tight.resumed_trials == tight.configs_screened
-    assert tight.mlflow.run_id == loose.mlflow.run_id
     assert tight.best.peak_reserved_bytes > loose.best.peak_reserved_bytes
     assert [c.config for c in tight.finalists if c.outcome == "slow"] == [loose.best.config]
 
@@ -39,6 +41,16 @@ def test_a_tighter_slowdown_resumes_and_lists_what_fits_but_is_slow(search):
 def test_keep_what_you_have(search, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_ALLOC_CONF", search().best.config)
     assert search().verdict.kind == "keep"
+
+
+@pytest.mark.parametrize("written", ["expandable_segments:true", "Expandable_Segments:True"])
+def test_a_spelling_that_torch_refuses_is_not_kept(search, monkeypatch, written):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", written)
+    result = search(text="space: {native: }\n")
+    assert result.verdict.kind == "one_liner"
+    assert f"Torch refuses the spelling `{written}`" in result.warnings[0]
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:native, expandable_segments:True")
+    assert search(text="space: {native: }\n").verdict.kind == "keep"
 
 
 def test_without_a_compiler_only_torchs_settings_are_tuned(search, monkeypatch, tmp_path):
@@ -51,67 +63,65 @@ def test_without_a_compiler_only_torchs_settings_are_tuned(search, monkeypatch, 
     assert search().verdict.kind == "bundled"
 
 
-@pytest.mark.parametrize("part", ["trace", "space", "memory limit"])
-def test_a_change_starts_afresh_and_keeps_the_old_search(search, trace, tmp_path, part):
-    old, said = search(), []
-    if part == "trace":
-        write_trace(trace, steps=12)
-    text = {"space": "space: pinned\n", "memory limit": "memory_limit: 8GiB\n"}.get(part, "")
-    new = search(text=text, said=said)
-    assert f"The {part} changed" in said[0]
-    assert new.resumed_trials == 0
-    assert new.mlflow.run_id != old.mlflow.run_id
-    assert RunFolder(tmp_path / "run/earlier-1").result() == old
+def test_figures_are_for_the_card_that_the_trace_names(search, trace):
+    card_bytes = traces.load(trace).peak_requested_bytes + 2 * GIB
+    assert search().baselines.default.peak_reserved_bytes > card_bytes
+    state(trace, card_bytes=card_bytes)
+    assert max(entry.peak_reserved_bytes for entry in search().screened) <= card_bytes
 
 
-def test_a_trace_inside_the_run_folder_is_not_moved_away(search, tmp_path):
-    search()
-    (tmp_path / "again.yaml").write_text("trace: run/trace/trace.csv\n")
-    with pytest.raises(BadInput, match="Copy the trace elsewhere"):
-        run_search(jobfile.load(tmp_path / "again.yaml"), tmp_path / "run")
-    assert (tmp_path / "run/trace/trace.csv").exists()
+def test_a_request_that_no_allocator_can_serve_means_that_nothing_fits(search, trace):
+    live_bytes = traces.load(trace).peak_requested_bytes
+    facts = {"live_at_failure_bytes": live_bytes, "failed_request_bytes": 3 * GIB}
+    state(trace, card_bytes=live_bytes + 2 * GIB, **facts)
+    result = search()
+    assert (result.verdict.kind, result.apply) == ("nothing_fits", None)
+    assert result.needs_at_least_bytes == live_bytes + 3 * GIB
 
 
-def test_a_folder_that_cannot_be_made_is_bad_input(tmp_path):
-    with (
-        pytest.raises(BadInput, match="Cannot write in"),
-        RunFolder(tmp_path / ("x" * 300)).locked(),
-    ):
-        pass
+@pytest.mark.parametrize(("fraction", "limit_gib"), [(0.8, 7), (0.35, 16)])
+def test_of_a_fraction_and_a_limit_the_lower_holds(search, trace, monkeypatch, fraction, limit_gib):
+    state(trace, card_bytes=20 * GIB)
+    alone = search(text="memory_limit: 7GiB\n")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"per_process_memory_fraction:{fraction}")
+    both = search(text=f"memory_limit: {limit_gib}GiB\n")
+    assert alone.baselines.default.peak_reserved_bytes > 0.8 * 7 * GIB
+    assert [(e.config, e.peak_reserved_bytes, e.oom) for e in both.screened] == [
+        (e.config, e.peak_reserved_bytes, e.oom) for e in alone.screened
+    ]
 
 
-def test_two_searches_cannot_share_a_folder(search, tmp_path):
-    with RunFolder(tmp_path / "run").locked(), pytest.raises(BadInput, match="Another search"):
-        search()
+def test_a_small_budget_never_says_that_the_one_liner_is_enough(search, trace):
+    trace.write_bytes(LSTM.read_bytes())
+    for replays in (2, 10):
+        verdict = search(text=f"space: default\nbudget: {{replays: {replays}}}\n").verdict
+        assert verdict.kind == "bundled" or "budget cut the search short" in verdict.headline
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("result.json", "{}", "that no search wrote"),
-        ("run.json", '{"format": 2}', "has format 2"),
-        ("run.json", '{"format": 1, "finger', "is damaged"),
-        ("run.json", '{"format": 1, "fingerprint": 3}', "is damaged"),
-    ],
-)
-def test_files_that_are_not_ours_or_are_newer_stay_untouched(
-    search, tmp_path, name, content, cause
-):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run" / name).write_text(content)
-    with pytest.raises(BadInput, match=cause):
-        search()
-    assert (tmp_path / "run" / name).read_text() == content
+def test_the_next_line_can_be_pasted(search, trace, tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_TOKENS", "4096")
+    text = 'command: echo 4096 gpt2-medium "$MODEL" {trial_dir}\ntrace: trace.csv\n'
+    result = search(text=text + "env: {MODEL: gpt2-medium}\noutput_dir: out\n")
+    for line in result.apply.commands:
+        printed = subprocess.check_output(["bash", "-c", line], text=True)
+        assert printed == "4096 gpt2-medium gpt2-medium out\n"
 
 
-def test_opens_a_run_folder_of_format_1(tmp_path):
-    folder = RunFolder(shutil.copytree(FIXTURE, tmp_path / "old"))
-    result = folder.result()
-    assert (result.evidence, result.verdict.kind) == ("measured", "bundled")
-    assert folder.claim(json.loads((FIXTURE / "run.json").read_text())["fingerprint"]) is None
-    runs = Runs(jobfile.load(FIXTURE.parent / "job-1.yaml"), folder, None, print)
-    assert [run.summary() for run in runs.done] == result.trials[:2]
-    stored = folder.read("replays.json")
-    recorded = [traces.load(folder.path / path) for path in result.traces]
-    replays = Replays(recorded, stored["conditions"]["capacity_bytes"], folder)
-    assert result.best.config in replays.resumed
+def test_a_long_value_of_env_is_shown_but_not_stored(search, tmp_path):
+    text = "command: printenv MINE\ntrace: trace.csv\nenv: {MINE: correct-horse}\n"
+    apply = search(text=text).apply
+    assert subprocess.check_output(["bash", "-c", apply.whole_command]) == b"correct-horse\n"
+    assert "correct-horse" not in (tmp_path / "run/result.json").read_text()
+    for line in apply.commands:
+        assert subprocess.check_output(["bash", "-c", f"export MINE=x; {line}"]) == b"x\n"
+        assert subprocess.run(["bash", "-c", line], check=False).returncode
+
+
+def test_a_rehearsal_without_a_trace_says_whether_it_passed(search, trace):
+    text = "command: python train.py\ngpus: 0\n"
+    with pytest.raises(JobBroken, match=r"No step was seen.*mark_step"):
+        search(Simulated(trace, lambda _, result: result.ranks[0].step_seconds.clear()), text)
+    gpu = Simulated(trace)
+    with pytest.raises(BadInput, match="rehearsal passed, with 40 steps"):
+        search(gpu, text)
+    assert [spec.config for spec in gpu.specs] == [DEFAULT]

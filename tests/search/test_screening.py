@@ -7,11 +7,15 @@ from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import space
 from autotune.jobfile.document import Document
+from autotune.model.candidate import Candidate
 from autotune.model.result import Screened
-from autotune.search import knobs, ranking
-from autotune.search.folder import RunFolder
-from autotune.search.replays import Replays, worst_rank
-from autotune.search.screening import Screening
+from autotune.search.explain import knobs
+from autotune.search.judge import costs, rule
+from autotune.search.judge.plan import Plan
+from autotune.search.propose.replays import Conditions, Replays
+from autotune.search.propose.screening import Screening
+from autotune.search.store.folder import RunFolder
+from autotune.search.store.journal import Journal
 
 
 def load(text):
@@ -26,17 +30,21 @@ def screen(text, replays, budget):
 
 @pytest.fixture
 def replays(trace, tmp_path):
-    return Replays([traces.load(trace)], None, RunFolder(tmp_path))
+    return Replays(Conditions([traces.load(trace)]), Journal(RunFolder(tmp_path)))
 
 
 def test_the_pick_is_within_a_fifth_of_a_percent_of_an_exhaustive_sweep(tmp_path):
-    replays = Replays([traces.load(RECORDED / "lstm_varlen.csv.xz")], None, RunFolder(tmp_path))
+    replays = Replays(
+        Conditions([traces.load(RECORDED / "lstm_varlen.csv.xz")]), Journal(RunFolder(tmp_path))
+    )
     screened = screen("default", replays, 300)
     branches = [b for b in load("default").branches if Config(f"backend:{b.backend}").replayable]
     everything = replays.get([config for branch in branches for config in branch.first(10**6)])
-    pick, best = (ranking.within(e, 0.01)[0] for e in (list(screened.values()), everything))
+    pick, best = (costs.within(e, 0.01)[0] for e in (list(screened.values()), everything))
     assert len(screened) == 300 < len(everything)
     assert pick.peak_reserved_bytes <= best.peak_reserved_bytes * 1.002
+    (pages,) = (e for e in knobs.effects(screened.values(), 0.01) if e.knob == "page_size")
+    assert len(pages.alone) == len(branches[0].knobs["page_size"])
 
 
 def test_a_small_space_is_enumerated_and_what_cannot_be_replayed_is_not(replays):
@@ -63,12 +71,12 @@ def test_combinations_that_do_not_go_together_are_skipped(replays):
 
 def test_the_worst_rank_counts(trace):
     small, large = traces.load(trace), traces.load(RECORDED / "lstm_varlen.csv.xz")
-    alone = worst_rank([large], DEFAULT, None, None)
+    alone = Conditions([large], None).worst_rank(DEFAULT)
     assert (
-        worst_rank([small, large], DEFAULT, None, None).peak_reserved_bytes
+        Conditions([small, large], None).worst_rank(DEFAULT).peak_reserved_bytes
         == alone.peak_reserved_bytes
     )
-    assert worst_rank([small, large], DEFAULT, 10 * 2**30, None).oom
+    assert Conditions([small, large], 10 * 2**30).worst_rank(DEFAULT).oom
 
 
 def entry(config, reserved, slowdown=0.0):
@@ -80,31 +88,28 @@ def entry(config, reserved, slowdown=0.0):
     )
 
 
-def test_a_bundled_backend_must_beat_torch_by_the_least_gain():
-    assert ranking.choose({EXPANDABLE: 1000, "backend:vmm": 996}, 0.005) == EXPANDABLE
-    assert ranking.choose({EXPANDABLE: 1000, "backend:vmm": 994}, 0.005) == "backend:vmm"
-    assert ranking.choose({"backend:vmm": 1000, DEFAULT: 1000, EXPANDABLE: 1000}, 0) == DEFAULT
+def chosen(sizes, min_gain=0.005):
+    plan = Plan((Candidate(Config(DEFAULT)), Candidate(Config(EXPANDABLE))), min_gain=min_gain)
+    return rule.choose(plan, {Candidate(Config(text)): n for text, n in sizes.items()}).text
+
+
+def test_each_step_away_from_the_present_setting_must_save_enough():
+    tuned = f"{EXPANDABLE},large_segment_size_mb:12"
+    assert chosen({EXPANDABLE: 1000, "backend:vmm": 996}) == EXPANDABLE
+    assert chosen({EXPANDABLE: 1000, "backend:vmm": 994}) == "backend:vmm"
+    assert chosen({"backend:vmm": 1000, EXPANDABLE: 1000, DEFAULT: 1000}, 0) == DEFAULT
+    assert chosen({EXPANDABLE: 1000, tuned: 999}) == EXPANDABLE
+    assert chosen({EXPANDABLE: 1000, tuned: 990}, min_gain=0.3) == tuned
 
 
 def test_a_near_tie_wins_when_it_saves_more_time_than_it_adds_memory():
     small = entry("backend:vmm,page_size:2MiB", 100_000)
     near, far = entry("backend:vmm", 100_050), entry("backend:vmm,page_size:64MiB", 100_200)
+    entries = {Candidate(Config(one.config)): one for one in (small, near, far)}
     small.pages_mapped, near.pages_mapped = 40_000, 5_000
-    assert ranking.best_bargain([small, near, far]) is near
+    assert costs.best_bargain(entries).text == near.config
     small.pages_mapped = 6_000
-    assert ranking.best_bargain([small, near, far]) is small
-
-
-def test_a_front_holds_only_real_trade_offs():
-    points = [(10_000, 0.02), (10_001, 0.008), (10_500, 0.009), (10_200, 0.001)]
-    entries = [entry(f"backend:vmm,min_block:{i}", *point) for i, point in enumerate(points)]
-    assert ranking.fronts(entries) == ((entries[1], entries[3]),)
-
-
-def test_a_front_keeps_a_setting_that_maps_far_fewer_pages():
-    small, large = entry("backend:vmm,page_size:2MiB", 1000), entry("backend:vmm", 1005, 0.0001)
-    small.pages_mapped, large.pages_mapped = 40_000, 5_000
-    assert ranking.fronts([small, large]) == ((small, large),)
+    assert costs.best_bargain(entries).text == small.config
 
 
 def test_the_knob_that_moves_memory_comes_first():
@@ -113,7 +118,11 @@ def test_the_knob_that_moves_memory_comes_first():
         for page in (2, 32)
         for block in (1, 2)
     ]
-    first, second = knobs.effects(entries)
+    first, second = knobs.effects(entries, 0.01)
     assert (first.knob, second.knob) == ("page_size", "min_block")
     assert first.importance > 0.9 > second.importance
     assert first.best_bytes_by_value == {"2MiB": 1021, "32MiB": 1321}
+    assert [(v.value, v.peak_reserved_bytes) for v in first.alone] == [
+        ("2MiB", 1021),
+        ("32MiB", 1321),
+    ]

@@ -16,7 +16,7 @@ from trial_jobs import PYTHON, TRAINING
 
 from autotune.outputs.mlflow.fetch import fetch_run
 from autotune.outputs.mlflow.server import session
-from autotune.search.folder import RunFolder
+from autotune.search.store.folder import RunFolder
 
 # The second run to start says which node it is on, and stays until that node dies.
 HOLD = """
@@ -39,8 +39,18 @@ def starts(folder):
 @pytest.mark.timeout(900)
 def test_no_finished_run_is_lost_and_no_process_is_left(tmp_path, trace):
     (tmp_path / "train.py").write_text(HOLD + TRAINING)
-    job = {"command": f"{PYTHON} train.py", "trace": "trace.csv", "steps": 8}
-    job |= {"space": {"native": {}}, "budget": {"trials": 6}, "env": {MARK: str(tmp_path)}}
+    job = {
+        "command": f"{PYTHON} train.py",
+        "trace": "trace.csv",
+        "steps": 8,
+        "writable": ["."],
+    }
+    job |= {
+        "space": {"native": {}},
+        "max_slowdown": "1000%",
+        "budget": {"trials": 6},
+        "env": {MARK: str(tmp_path)},
+    }
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     out, moments, kept = tmp_path / "run", random.Random(0), {}
 

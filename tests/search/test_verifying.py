@@ -1,9 +1,9 @@
 import pytest
-from stand_in_gpu import Simulated, write_trace
+from stand_in_gpu import Simulated, fail, write_trace
 
 from autotune import api
 from autotune.errors import BadInput
-from autotune.search.folder import RunFolder
+from autotune.search.store.folder import RunFolder
 from autotune.search.verifying import verify
 
 
@@ -16,12 +16,27 @@ def test_without_a_gpu_it_replays_the_jobs_present_trace(search, trace, tmp_path
     assert "Peak reserved rose" in found.regressions[0]
 
 
+def test_without_a_gpu_it_cannot_check_a_newer_torch(search, trace, tmp_path, monkeypatch):
+    trace.write_text("op,id,bytes,stream,step_us,note\nm,,,,,torch=2.1.0\na,1,4096,0,,\n")
+    search(text="space: {pool: }\n")
+    found = api.verify(tmp_path / "run")
+    assert found.ok  # Nothing has changed since the search.
+    assert found.unchecked.startswith("Cannot check torch")
+    upgrade = tmp_path / "site/torch-9.0.dist-info"
+    upgrade.mkdir(parents=True)
+    (upgrade / "METADATA").write_text("Name: torch\nVersion: 9.0.0\n")
+    monkeypatch.syspath_prepend(upgrade.parent)
+    found = api.verify(tmp_path / "run")
+    assert (found.ok, found.regressions) == (False, [])
+    assert found.unchecked.startswith("Cannot check torch 9.0.0")
+
+
 def grows(result):
     result.ranks[0].peak_reserved_bytes *= 2
 
 
 def crashes(result):
-    result.status, result.reason = "crashed", "It crashed."
+    fail(result, "crashed", "It crashed.")
 
 
 def slows(result):

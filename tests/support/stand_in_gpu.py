@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 
 from autotune import configs, jobfile, replay, traces
-from autotune.model.runs import Inspection, RankResult, TrialResult
-from autotune.search.pipeline import run_search
+from autotune.model.failure import Failure
+from autotune.model.runs import Inspection, Progress, RankResult, TrialResult
+from autotune.search.loop import run_search
 from autotune.trials.ray.cluster import Cluster
 
 MIB = 1 << 20
@@ -42,21 +43,35 @@ def add_memory(result, spec, trace, folder):
     stand_in = config if config.replayable else configs.parse(configs.DEFAULT)
     replayed = replay.replay(trace, stand_in, spec.memory_limit_bytes)
     rank = result.ranks[0]
+    steps = len(rank.step_seconds)
     rank.device_name, rank.torch_version = "Stand-in", TORCH
     rank.peak_reserved_bytes = replayed.peak_reserved_bytes
     rank.peak_card_used_bytes = replayed.peak_reserved_bytes + 700 * MIB
-    rank.reserved_bytes_per_step = [replayed.peak_reserved_bytes] * len(rank.step_seconds)
+    rank.reserved_bytes_per_step = [replayed.peak_reserved_bytes] * steps
     if config.backend != "cudaMallocAsync":
-        rank.peak_requested_bytes, rank.request_hash = trace.peak_requested_bytes, "same"
-    if config.bundled:
+        rank.peak_requested_bytes = trace.peak_requested_bytes
+        rank.requested_bytes_per_step = [(1 + step % 5) * MIB for step in range(steps)]
+    if config.bundled and not spec.turns:
         share = replayed.predicted_slowdown or 0
         rank.allocator_seconds_per_step = [share * seconds for seconds in rank.step_seconds]
     if replayed.oom:
-        result.status, result.reason = "oom", "CUDA out of memory."
+        fail(result, "oom", "CUDA out of memory.")
     if spec.mode == "inspect":
         rank.inspection = Inspection()
-    if spec.mode == "record":
+    if spec.mode in ("record", "survey"):
         (folder / spec.name / "trace-0.csv.xz").write_bytes(lzma.compress(trace.path.read_bytes()))
+
+
+def fail(result, kind, message="", scope=None):
+    failure = Failure.of(kind, message).model_copy(update={"scope": scope} if scope else {})
+    failed = TrialResult.of(result, failure)
+    result.status, result.reason, result.failure = failed.status, message, failure
+
+
+def configs_of(spec):
+    """The setting of each step."""
+    turns = [turn.config for turn in spec.turns for _ in range(turn.steps)]
+    return turns or [spec.config] * spec.steps
 
 
 class Simulated:
@@ -67,6 +82,8 @@ class Simulated:
         self.slots = slots
         self.specs = []
         self.batches = []
+        self.warning = ""
+        self.prices = self.sent = None
 
     def __call__(self):
         return self
@@ -77,13 +94,22 @@ class Simulated:
     def __exit__(self, *_):
         pass
 
-    def run(self, batches, folder):
+    def check(self, _spec):
+        return self.warning
+
+    def on_worker(self, _function):
+        return self.prices
+
+    def run(self, batches, folder, on_progress=None):
         self.batches.append(batches)
         for gpu, batch in enumerate(batches):
             for spec in batch:
                 self.specs.append(spec)
                 (folder / spec.name).mkdir(parents=True)
                 (folder / spec.name / "log.txt").write_text("log\n")
+                on_progress(
+                    Progress(name=spec.name, step=4, steps=spec.steps, seconds=2, step_seconds=0.5)
+                )
                 rng = random.Random(spec.name)
                 luck = rng.lognormvariate(0, self.noise) * (1 + gpu / 5)
                 rank = RankResult(
@@ -92,6 +118,7 @@ class Simulated:
                         (0.2 + step % 5 / 10) * luck * rng.lognormvariate(0, self.noise)
                         for step in range(spec.steps)
                     ],
+                    config_per_step=configs_of(spec) if spec.turns else [],
                     losses=[10 / (1 + step) + rng.random() / 1e5 for step in range(spec.steps)],
                 )
                 result = TrialResult(name=spec.name, config=spec.config, status="ok", ranks=[rank])
@@ -106,11 +133,11 @@ class OnRay(Cluster):
         super().__init__(address, 0)
         self._trace = traces.load(trace_path)
 
-    def run(self, batches, folder):
+    def run(self, batches, folder, on_progress=None):
         specs = {spec.name: spec for batch in batches for spec in batch}
         on_cpu = {"gpus": 0, "memory_limit_bytes": None}
         changed = [[spec.model_copy(update=on_cpu) for spec in batch] for batch in batches]
-        for result in super().run(changed, folder):
+        for result in super().run(changed, folder, on_progress):
             if result.status == "ok":
                 add_memory(result, specs[result.name], self._trace, folder)
             yield result

@@ -1,0 +1,70 @@
+"""The table at the end of a search."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from autotune.model.result import Judged, SearchResult
+from autotune.units import format_size
+
+_NO_FIGURE = {"oom": "does not fit", "unsupported": "unsupported", "failed": "failed"}
+
+
+def show(result: SearchResult) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"\n{result.verdict.headline}", style="bold")
+    console.print(_table(result))
+    if result.best:
+        console.print(f"Winner: {result.best.config}{' (unproven)' * result.unproven}")
+    for line in result.verdict.details:
+        console.print(f"- {line}")
+    console.print(f"- {_coverage(result)}")
+    for line in result.warnings:
+        console.print(f"Warning: {line}", style="yellow")
+    folder = Path(result.run_folder)
+    folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    console.print(f"\nReport: {folder / 'report.html'}")
+    if result.mlflow.run_id:
+        console.print(f"MLflow: autotune ui {shlex.quote(str(folder))}")
+    if result.apply and result.verdict.kind != "keep":
+        line = result.apply.whole_command or result.apply.commands[0]
+        console.print(f"Next:   {line}", style="bold")
+
+
+def _table(result: SearchResult) -> Table:
+    table = Table("", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    for title in ("Reserved", "Efficiency", "Peak is", "Step time", "Slowdown"):
+        table.add_column(title, justify="right")
+    for label, candidate in (*result.baselines, ("winner", result.best)):
+        if candidate:
+            table.add_row(label, *_cells(candidate), style="bold" if label == "winner" else None)
+    return table
+
+
+def _cells(candidate: Judged) -> list[str]:
+    reserved, ratio = candidate.peak_reserved_bytes, candidate.time_ratio
+    share = candidate.predicted_slowdown if candidate.evidence == "predicted" else None
+    speed = f"{candidate.step_seconds * 1000:.4g} ms" if candidate.step_seconds else "-"
+    against = "-"
+    if ratio:
+        spread = (ratio.high - ratio.low) / 2
+        against = f"{ratio.estimate - 1:+.1%} ±{spread:.1%}" if spread else "fastest"
+    return [
+        _NO_FIGURE.get(candidate.outcome) or (format_size(reserved) if reserved else "-"),
+        f"{candidate.efficiency:.2%}" if candidate.efficiency else "-",
+        candidate.evidence,
+        speed,
+        against if candidate.step_seconds or share is None else f"{share:+.2%} predicted",
+    ]
+
+
+def _coverage(result: SearchResult) -> str:
+    seen = f"Steps seen: {result.steps_seen}. Settings replayed: {result.configs_screened}"
+    if result.evidence == "predicted":
+        return f"{seen}. Nothing was timed on a GPU."
+    return f"{seen}. Runs: {len(result.trials)}. Intervals are {result.confidence:.0%} or wider."

@@ -1,0 +1,1 @@
+"""The result, and the words for it."""

@@ -1,0 +1,123 @@
+"""What a reader should know before trusting a result. Each warning names a next step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotune.configs import Config
+from autotune.jobfile import Job
+from autotune.jobfile.job import Budget
+from autotune.model.candidate import Candidate
+from autotune.search.judge import costs, memory
+from autotune.search.judge.standing import Standing
+from autotune.search.recording import NO_STEP
+from autotune.search.session import Session
+from autotune.search.tuning import Finding
+from autotune.units import format_size
+
+_FEW_STEPS = 10
+_RISE = 0.01
+
+
+def warnings(session: Session, found: Finding) -> Iterator[str]:
+    if wrong := session.present.misspelling:
+        yield (
+            f"Torch refuses the spelling `{wrong}` in your present setting, and stops the job. It "
+            "takes only True, False and bare numbers. The export has the right spelling."
+        )
+    yield from (*found.screen.warnings, *found.warnings, *session.warnings)
+    for run in session.journal.observations():
+        if run.result.failure and run.result.failure.kind == "neighbour":
+            yield f"Run {run.name} does not count. {run.result.reason}"
+    if found.recorded.run and found.recorded.cut_short:
+        yield "Every recording ran out of memory, so replay saw only the start of the job."
+    if winner := found.decision.winner:
+        if found.standing:
+            yield from _of_measurement(found.standing, winner)
+        else:
+            yield from _of_prediction(session.job, found, winner)
+
+
+def is_cut_short(job: Job, found: Finding) -> bool:
+    """Whether screening ended too soon to say that no bundled setting beats the winner."""
+    plan, winner = found.screen.plan, found.decision.winner
+    if winner is None or winner.bundled or winner not in plan.screened:
+        return False
+    replayable = (
+        b for b in found.screen.space.branches if Config(f"backend:{b.backend}").replayable
+    )
+    enough = min(sum(branch.size for branch in replayable), Budget().replays)
+    was_stopped = len(plan.screened) >= job.budget.replays or found.screen.ran_out_of_time
+    waste = 1 - plan.demand_bytes / max(costs.size_bytes(plan.screened[winner]), 1)
+    return was_stopped and len(plan.screened) < enough and waste > plan.min_gain
+
+
+def _of_prediction(job: Job, found: Finding, winner: Candidate) -> Iterator[str]:
+    plan, trace = found.screen.plan, found.recorded.traces[0]
+    entry = plan.screened[winner]
+    if found.recorded.torch_version is None and trace.assumption:
+        yield trace.assumption
+    if entry.predicted_slowdown is None:
+        yield "The trace has no step times, so speed was not weighed. Confirm this on a GPU."
+    elif entry.predicted_slowdown > job.max_slowdown:
+        yield (
+            f"Its driver calls would take {entry.predicted_slowdown:.1%} of step time, and no "
+            "baseline that fits does much better. With more memory the job would be faster."
+        )
+    if entry.stream_waits:
+        yield (
+            f"Memory passes between streams {entry.stream_waits} times, and replay cannot price "
+            "those waits. Confirm this on a GPU."
+        )
+    if (present := plan.baselines[0]) not in plan.screened:
+        yield f"Your present setting, `{present.text}`, can only be compared on a GPU."
+    skipped = dict.fromkeys(f"`{one.config.backend}`" for one in plan.unscreened)
+    if skipped and plan.own_space:
+        yield f"Your space holds {', '.join(skipped)}, which can only be compared on a GPU."
+    if found.recorded.cut_short and not found.recorded.run:
+        yield "The trace ends where the job ran out of memory. The rest of it may need more."
+    if 0 < trace.steps < _FEW_STEPS:
+        yield f"The trace ends after step {trace.steps}. Later ones may need more."
+
+
+def _of_measurement(standing: Standing, winner: Candidate) -> Iterator[str]:
+    plan, best, losses = standing.plan, standing.judged[winner], standing.faults.losses
+    if standing.seeded is False and not standing.sizes_itself:
+        yield (
+            "The job is unseeded: its runs asked for different sizes. Efficiency was compared "
+            "instead of peaks, and timing is noisier. Add `seed: 0` to the job file to seed it."
+        )
+    if not any(rank.losses for run in standing.runs for rank in run.result.ranks):
+        yield "No loss was seen, so it was not checked. Compare your next run with an old one."
+    elif not losses.compares:
+        yield "No baseline ran to the end, so the loss was only checked for being finite."
+    elif (gap := standing.faults.suspects.get(winner)) and not standing.sizes_itself:
+        yield f"{gap} The job may vary as much itself. Compare your next run with an old one."
+    entry = plan.screened.get(winner)
+    if entry and costs.slowdown(entry) > plan.max_slowdown and not standing.references:
+        yield "Only a slow setting fits. With more memory the job would be faster."
+    limit = plan.memory_limit_bytes
+    if limit and (best.peak_card_used_bytes or 0) > limit:
+        outside = format_size((best.peak_card_used_bytes or 0) - (best.highest_reserved_bytes or 0))
+        yield (
+            f"`memory_limit` caps the allocator, and another {outside} was in use outside it. For "
+            "a real card of that size, lower the limit by as much."
+        )
+    yield from _coverage(standing, winner)
+
+
+def _coverage(standing: Standing, winner: Candidate) -> Iterator[str]:
+    own = memory.own_runs(standing.plan, winner, standing.runs)
+    ranks = [rank for run in own for rank in run.result.ranks]
+    peaks = max(
+        (r.reserved_bytes_per_step for r in ranks), key=lambda p: (len(p), p[-1:]), default=[]
+    )
+    if own and not peaks:
+        yield f"{NO_STEP} Until then, whole runs are timed."
+    elif peaks and peaks[-1] > (earlier := peaks[(len(peaks) - 1) * 2 // 3]) * (1 + _RISE):
+        yield (
+            f"The peak was still rising: {format_size(peaks[-1])} after {len(peaks)} steps, from "
+            f"{format_size(earlier)} two thirds of the way. Leave room, or raise `steps`."
+        )
+    if any(rank.ooms for rank in ranks) and not standing.sizes_itself:
+        yield "The job caught out-of-memory errors and went on, so its work may depend on memory."

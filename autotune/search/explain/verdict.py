@@ -1,0 +1,157 @@
+"""Puts the outcome of a search into words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autotune.configs import EXPANDABLE, Config
+from autotune.model.result import Judged, SearchResult, Verdict, VerdictKind
+from autotune.search.explain.words import name, size_rounded_up, speed
+from autotune.search.present import Present
+from autotune.units import format_size
+
+_FAULTS = {
+    "slow": "Fits, but slow",
+    "wrong_loss": "Rejected",
+    "unsupported": "Dropped",
+    "failed": "Failed",
+}
+
+
+def judge(
+    result: SearchResult, present: Present, cap_bytes: int | None, is_partial: bool
+) -> Verdict:
+    """`is_partial` says that the budget ended the screening too soon to trust a "no"."""
+    best = result.best
+    if best is None:
+        headline = _nothing_fits(result, cap_bytes)
+        return Verdict(kind="nothing_fits", headline=headline, details=_faults(result))
+    if result.sizes_itself:
+        return _sizes_itself(best)
+    still_open = [c for c in result.candidates() if c.outcome == "undecided" and c != best]
+    kind, headline = _headline(result, best, present, bool(still_open), is_partial)
+    details = [*_gains(result, best), *map(_open_question, still_open), *_faults(result)]
+    if present.kept:
+        kept = ",".join(f"{key}:{value}" for key, value in present.kept.items())
+        details.append(f"Your other options stay, in every run and in the export: `{kept}`.")
+    return Verdict(kind=kind, headline=headline, details=details)
+
+
+def _headline(
+    result: SearchResult, best: Judged, present: Present, is_open: bool, is_partial: bool
+) -> tuple[VerdictKind, str]:
+    figures = f"{format_size(best.peak_reserved_bytes or 0)} reserved"
+    if best.efficiency:
+        figures += f" at {best.efficiency:.2%} efficiency"
+    figures += f" ({best.evidence})" + (f", and {speed(best)}" if best.step_seconds else "")
+    config = Config(best.config)
+    if result.unproven:
+        return "cannot_tell", (
+            f"Cannot tell for sure what is fast enough. Use {name(best.config)}, whose speed is "
+            f"unproven but within the limit by estimate: {figures}."
+        )
+    if is_open and not config.bundled:
+        return "cannot_tell", (
+            "Cannot tell whether the smaller settings are fast enough. "
+            f"Use {name(best.config)} for now: {figures}."
+        )
+    if config.bundled and config != present.config:
+        return "bundled", f"The bundled {config.backend} backend wins: {figures}."
+    kind: VerdictKind = "one_liner" if best.config == EXPANDABLE else "torch"
+    kind = "keep" if config == present.config and not present.misspelling else kind
+    if is_partial:
+        return kind, (
+            f"The budget cut the search short, after {result.configs_screened} replays. The best "
+            f"so far is {name(best.config)}: {figures}. Raise `budget` and run again."
+        )
+    if kind == "keep":
+        return kind, f"Keep what you have, {name(best.config)}: {figures}."
+    if kind == "one_liner":
+        return kind, f"The one-liner is enough. With expandable_segments:True: {figures}."
+    return kind, f"A setting of torch's own allocator wins: {figures}."
+
+
+def _sizes_itself(best: Judged) -> Verdict:
+    return Verdict(
+        kind="cannot_tell",
+        headline="The job sizes itself: it catches out-of-memory errors and shrinks its work. "
+        f"Keep {name(best.config)} for now.",
+        details=[
+            "Each setting was given different work, so neither speeds nor peaks can be compared. "
+            "Fix the batch size in the command, and search again."
+        ],
+    )
+
+
+def _gains(result: SearchResult, best: Judged) -> Iterator[str]:
+    for baseline in result.baselines.all():
+        if baseline.outcome == "oom":
+            yield f"The job does not fit under {name(baseline.config)} ({baseline.evidence})."
+        elif baseline.config != best.config and (gain := _gain(result, best, baseline)):
+            yield gain
+    expandable = result.baselines.expandable
+    if Config(best.config).bundled and expandable.outcome != "oom":
+        yield (
+            "On a full card, expandable segments flush their cache and often fit in about their "
+            "live memory. Against them the gain is a smaller footprint without flushes, and only "
+            "a little more room."
+        )
+    if best.highest_reserved_bytes:
+        highest = f"Its highest measured peak was {format_size(best.highest_reserved_bytes)}"
+        whole = format_size(best.peak_card_used_bytes or 0)
+        card = f", or {whole} with what lies outside the allocator" * bool(
+            best.peak_card_used_bytes
+        )
+        yield f"{highest}{card}."
+    predicted, measured = best.predicted_reserved_bytes, best.peak_reserved_bytes
+    if best.evidence == "measured" and predicted and measured and result.seeded is not False:
+        error = abs(predicted / measured - 1)
+        yield f"Replay predicted {format_size(predicted)}, {error:.2%} from the measured peak."
+
+
+def _gain(result: SearchResult, best: Judged, baseline: Judged) -> str | None:
+    """Sets measured against measured, or else replay against replay."""
+    ours, theirs, basis = best.peak_reserved_bytes, baseline.peak_reserved_bytes, ""
+    if best.evidence != baseline.evidence or result.seeded is False:
+        ours, theirs = best.predicted_reserved_bytes, baseline.predicted_reserved_bytes
+        basis = ", by replay"
+    if ours and theirs and ours != theirs:
+        saved = theirs - ours
+        amount = f"{format_size(abs(saved))} ({abs(saved) / theirs:.1%})"
+        return f"{amount} {'less' if saved > 0 else 'more'} than {name(baseline.config)}{basis}."
+    if not (ours and theirs) and best.efficiency and baseline.efficiency:
+        share = 1 - baseline.efficiency / best.efficiency
+        amount = f"{abs(share):.1%} {'less' if share >= 0 else 'more'}"
+        return f"For equal demand, {amount} than {name(baseline.config)} ({baseline.evidence})."
+    return None
+
+
+def _open_question(candidate: Judged) -> str:
+    known = f", and {speed(candidate)}" if candidate.step_seconds else ""
+    return (
+        f"Smaller, but not shown to be fast enough: {name(candidate.config)}, "
+        f"{format_size(candidate.peak_reserved_bytes or 0)} ({candidate.evidence}){known}. About "
+        f"{candidate.runs_to_settle} more run(s) would settle it, or fewer with a higher "
+        "`max_steps`: raise `budget` and run again."
+    )
+
+
+def _faults(result: SearchResult) -> list[str]:
+    return [
+        f"{_FAULTS[candidate.outcome]}: {name(candidate.config)}. {candidate.reason}"
+        for candidate in result.candidates()
+        if candidate.outcome in _FAULTS
+    ]
+
+
+def _nothing_fits(result: SearchResult, cap_bytes: int | None) -> str:
+    headline = f"Nothing fits in {format_size(cap_bytes)}." if cap_bytes else "Nothing fits."
+    if size := result.smallest_limit_bytes:
+        what = "A `memory_limit` of" if cap_bytes == result.memory_limit_bytes else "Room for"
+        return f"{headline} {what} {size_rounded_up(size)} would."
+    if size := result.needs_at_least_bytes:
+        headline += (
+            f" The job needs at least {size_rounded_up(size)}: it ran out of memory there, so its "
+            "true peak was not seen."
+        )
+    return f"{headline} Use a smaller batch, recomputation or a larger card."

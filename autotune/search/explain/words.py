@@ -1,0 +1,44 @@
+"""Settings and runs, as the user hears of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autotune.configs import DEFAULT, EXPANDABLE
+from autotune.model.candidate import Candidate
+from autotune.model.result import Judged, Purpose
+
+_NAMES = {DEFAULT: "torch's default", EXPANDABLE: "expandable segments"}
+_PURPOSES: dict[Purpose, str] = {
+    "record": "Recording the job's memory under {}",
+    "rehearse": "Trying the command on the CPU",
+    "survey": "Measuring the job's speed and memory under {}",
+    "confirm": "Timing {}",
+    "inspect": "Looking for leaks and slow copies",
+    "final": "Checking the exported file, which selects {}",
+}
+
+
+def name(config: str) -> str:
+    return _NAMES.get(config, f"`{config}`")
+
+
+def purpose(kind: Purpose, candidates: Sequence[Candidate]) -> str:
+    *others, last = (name(candidate.text) for candidate in candidates)
+    return _PURPOSES[kind].format(f"{', '.join(others)} and {last} in turn" if others else last)
+
+
+def size_rounded_up(size_bytes: int) -> str:
+    """So that the figure can be typed back in."""
+    return f"{-(-size_bytes * 100 // 2**30) / 100:.2f} GiB"
+
+
+def speed(judged: Judged) -> str:
+    """Empty where it was not timed."""
+    if not judged.step_seconds:
+        return ""
+    text, ratio = f"{judged.step_seconds * 1000:.4g} ms a step", judged.time_ratio
+    if ratio and ratio.low < ratio.high:
+        spread = (ratio.high - ratio.low) / 2
+        text += f", {ratio.estimate - 1:+.1%} ±{spread:.1%} against the fastest baseline"
+    return text

@@ -1,0 +1,64 @@
+"""What replay says that a setting costs, and which of several is the best buy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from autotune.model.candidate import Candidate
+from autotune.model.result import Screened
+
+NEAR_TIE = 0.001  # Of peak memory.
+# One map call of about 50 microseconds, as a share of a job of ten minutes.
+_SHARE_PER_MAP = 1e-7
+
+
+def size_bytes(entry: Screened) -> int:
+    """What is spilled to the host is no saving."""
+    return entry.peak_reserved_bytes + entry.peak_spilled_bytes
+
+
+def slowdown(entry: Screened) -> float:
+    return entry.predicted_slowdown or 0.0
+
+
+def driver_load(entry: Screened) -> float:
+    """Also counts the calls that do not recur: small pages can be slow before they settle."""
+    return slowdown(entry) + entry.pages_mapped * _SHARE_PER_MAP
+
+
+def slowdown_limit(max_slowdown: float, baselines: Iterable[Screened]) -> float:
+    """Under a memory limit even the fastest baseline may pay for flushing its cache."""
+    return max_slowdown + min((slowdown(entry) for entry in baselines if not entry.oom), default=0)
+
+
+def preference(entry: Screened) -> tuple[float, ...]:
+    """Sorts the smaller first, then the faster, then the one that sets fewer knobs."""
+    return size_bytes(entry), slowdown(entry), entry.config.count(","), entry.pages_mapped
+
+
+def within(screened: Sequence[Screened], limit: float) -> list[Screened]:
+    """Those that fit and are fast enough, the smallest first, or else the fastest one that fits."""
+    fitting = sorted((entry for entry in screened if not entry.oom), key=preference)
+    fast = [entry for entry in fitting if slowdown(entry) <= limit]
+    return fast or sorted(fitting, key=slowdown)[:1]
+
+
+def best_bargain(entries: Mapping[Candidate, Screened]) -> Candidate:
+    """The smallest, or a near-tie that saves a larger share of time than it adds in memory."""
+    smallest = max(min(map(size_bytes, entries.values())), 1)
+    near = {one: e for one, e in entries.items() if size_bytes(e) <= smallest * (1 + NEAR_TIE)}
+
+    def price(one: Candidate) -> tuple[float, ...]:
+        return size_bytes(near[one]) / smallest + driver_load(near[one]), *preference(near[one])
+
+    return min(near, key=price)
+
+
+def fastest(entries: Mapping[Candidate, Screened]) -> Candidate:
+    """A page on the host costs far more than any driver call."""
+
+    def delay(one: Candidate) -> tuple[float, ...]:
+        entry = entries[one]
+        return entry.steps_spilled, entry.peak_spilled_bytes, driver_load(entry)
+
+    return min(entries, key=delay)

@@ -1,0 +1,141 @@
+"""A whole search, from a job to its run folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
+
+from autotune import traces
+from autotune.errors import BadInput, JobBroken
+from autotune.files import write_atomic
+from autotune.jobfile import Job
+from autotune.model.journal import Concluded, Follower
+from autotune.model.result import SearchResult, Tracking
+from autotune.outputs import export
+from autotune.outputs import followers as outputs
+from autotune.outputs import mlflow as tracking
+from autotune.outputs.progress import ProgressLines
+from autotune.search import recording, tuning
+from autotune.search.explain.summary import summarise
+from autotune.search.present import Present
+from autotune.search.session import Session, SetupChanged
+from autotune.search.store import fingerprint, resuming
+from autotune.search.store.folder import DEFAULT_ROOT, EXPORTS, RESULT, RunFolder
+from autotune.search.store.journal import Journal
+from autotune.traces import Trace
+from autotune.trials import machine
+from autotune.trials.ray.cluster import Cluster
+
+Mode = Literal["measure", "rehearse", "predict"]
+Say = Callable[[str], None]
+
+
+def mode_of(job: Job, has_cluster: bool) -> Mode:
+    if job.command and job.gpus == 0:
+        return "rehearse"
+    if job.command and (has_cluster or machine.local_gpus()):
+        return "measure"
+    if job.trace is None:
+        raise JobBroken(
+            f"{job.path}: there is no GPU here, and the job has no `trace` to predict from. Add "
+            "one, search on a machine with a GPU, or name a cluster with --ray-address."
+        )
+    return "predict"
+
+
+def check(job: Job, mode: Mode) -> Trace | None:
+    """Finds bad input before anything starts. Returns the job's trace, if it will be used."""
+    Present.of(job)
+    if mode == "measure" or job.trace is None:
+        return None
+    trace = traces.load(job.trace)
+    if mode == "predict":
+        job.space.for_torch(trace.stated_torch)
+    return trace
+
+
+def tracking_uri_of(out: Path | None, given: str | None) -> str:
+    """Searches in the default place share one database."""
+    return tracking.choose_uri(given, RunFolder(out or DEFAULT_ROOT).path)
+
+
+def run_search(
+    job: Job,
+    out: Path | None = None,
+    ray_address: str | None = None,
+    tracking_uri: str | None = None,
+    say: Say = lambda _line: None,
+    cluster: Callable[[], Cluster] | None = None,
+    followers: Sequence[Follower] | None = None,
+) -> SearchResult:
+    """`cluster` makes the Cluster, where that is not simply the one at `ray_address`.
+
+    `followers` take the place of the report and MLflow.
+    """
+    mode = mode_of(job, bool(ray_address or cluster))
+    trace = check(job, mode)
+    folder = resuming.folder_of(job, out)
+    if trace and folder.owns(trace.path):
+        raise BadInput(
+            f"{job.path}: its trace is part of the search in {folder.path}, which this one would "
+            "replace. Copy the trace elsewhere, or choose another folder with --out."
+        )
+    uri = tracking_uri_of(out, tracking_uri)
+    gpus = machine.local_gpus() if mode == "measure" and not ray_address else []
+    marks = fingerprint.of(job, trace.digest if trace else None, gpus, Present.of(job).kept)
+    make_cluster = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
+
+    def attempt(journal: Journal) -> SearchResult:
+        with ExitStack() as stack:
+            others = outputs.for_search(job, folder.path, uri) if followers is None else followers
+            listening = [ProgressLines(say, folder.path, job.budget.trials), *others]
+            for follower in listening:
+                stack.push(lambda _kind, error, _traceback, one=follower: one.close(error))
+            journal.follow(listening)
+            is_remote = bool(ray_address) and mode == "measure"
+            with Session(job, folder, journal, make_cluster, say, is_remote) as session:
+                result, seen = _search(session, mode, trace)
+            result.mlflow = Tracking(tracking_uri=tracking.without_password(uri))
+            _publish(folder, journal, result, seen)
+            return result
+
+    with folder.locked():
+        if job.command and mode == "predict":
+            say("There is no GPU here, so memory is predicted from the job's trace.")
+        try:
+            return attempt(resuming.resume(folder, job, marks, say))
+        except SetupChanged as change:
+            return attempt(resuming.begin(folder, job, marks, say, str(change)))
+
+
+def _search(session: Session, mode: Mode, trace: Trace | None) -> tuple[SearchResult, list[Trace]]:
+    today = session.job.grid.today
+    if mode == "measure":
+        finding = tuning.tune(session, today)
+    else:
+        torch_version = recording.rehearse(session, bool(trace)) if mode == "rehearse" else None
+        assert trace is not None
+        finding = tuning.predict(session, recording.adopt(session, trace, torch_version), today)
+    return summarise(session, finding), finding.recorded.traces
+
+
+def _publish(
+    folder: RunFolder, journal: Journal, result: SearchResult, seen: Sequence[Trace]
+) -> None:
+    """The folder is complete before any follower is asked to finish."""
+    for form, name in EXPORTS.items():
+        if result.apply:
+            text = export.render(result.apply.variables, form, result.apply.parameters)
+            write_atomic(folder.path / name, text)
+        else:
+            (folder.path / name).unlink(missing_ok=True)
+    written = result.model_dump()
+    folder.write(RESULT, written)
+    best = result.best.config if result.best else None
+    journal.append(Concluded(verdict=result.verdict.kind, best=best))
+    for follower in journal.followers:
+        follower.finish(result, seen)
+        if (content := result.model_dump()) != written:
+            folder.write(RESULT, written := content)

@@ -1,0 +1,1 @@
+"""What to replay and to run next."""

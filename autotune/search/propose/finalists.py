@@ -1,0 +1,78 @@
+"""The settings that have not run yet and could still win."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from autotune.model.candidate import Candidate
+from autotune.model.result import Screened
+from autotune.search.judge import costs, prediction, rule
+from autotune.search.judge.standing import Standing
+
+# A backend that cannot be replayed can save no more than the leader wastes.
+WORTH_A_PROBE = 0.02
+
+_TOO_CLOSE_TO_CALL = 0.005  # Of peak memory, when speed is not as replay predicted.
+_HEADROOM = 0.8  # A corrected prediction is rough, and a second miss costs more runs.
+_LEAST_LOAD = 1e-4
+
+
+def replayed(
+    standing: Standing, sizes: rule.Sizes, given_up: Collection[Candidate]
+) -> list[Candidate]:
+    """Those that would displace the best of `sizes`. One, for as long as replay has been right."""
+    plan = standing.plan
+    tried = [one for one in standing.judged if one in plan.screened and one not in plan.baselines]
+    slow = {
+        one: slowdown
+        for one in tried
+        if standing.judged[one].outcome == "slow" or one in given_up
+        if (slowdown := standing.slowdown(one) or 0) > plan.max_slowdown
+    }
+    # No other of its family is smaller than one that is still open, or that ran out of memory.
+    closed = {one.family for one in tried if one not in slow and one not in plan.variants}
+
+    def skip(one: Candidate) -> bool:
+        return one in standing.judged or one.family in closed or standing.faults.rules_out(one)
+
+    def is_fast_enough(entry: Screened) -> bool:
+        if costs.slowdown(entry) > plan.predicted_limit or not slow:
+            return costs.slowdown(entry) <= plan.predicted_limit
+        similar = min(slow, key=lambda one: abs(math.log(_load_ratio(entry, plan.screened[one]))))
+        expected = slow[similar] * _load_ratio(entry, plan.screened[similar])
+        return expected <= plan.max_slowdown * _HEADROOM
+
+    heads = prediction.finalists(plan, is_fast_enough, bool(sizes or standing.references), skip)
+    best = rule.choose(
+        plan, {**sizes, **{one: costs.size_bytes(plan.screened[one]) for one in heads}}
+    )
+    if best is None or best not in heads:
+        return []
+    most = costs.size_bytes(plan.screened[best]) * (1 + _TOO_CLOSE_TO_CALL)
+    close = [
+        one
+        for one, entry in plan.families[best.family].items()
+        if slow and one != best and not skip(one) and not entry.peak_spilled_bytes
+        if costs.size_bytes(entry) <= most and is_fast_enough(entry)
+        if rule.choose(plan, {**sizes, one: costs.size_bytes(entry)}) == one
+    ]
+    return [best, *close]
+
+
+def unreplayed(standing: Standing, leader_bytes: float | None) -> list[Candidate]:
+    plan = standing.plan
+    waste = 1 - plan.demand_bytes / leader_bytes if leader_bytes else 1
+    if waste < WORTH_A_PROBE and not plan.own_space:
+        return []
+    return [one for one in plan.unscreened if is_new(standing, one)]
+
+
+def is_new(standing: Standing, candidate: Candidate) -> bool:
+    """One whose only runs failed by chance is as good as new."""
+    has_run = any(run.ok and candidate in run.candidates for run in standing.runs)
+    return not (has_run or standing.faults.rules_out(candidate))
+
+
+def _load_ratio(entry: Screened, other: Screened) -> float:
+    return max(costs.driver_load(entry), _LEAST_LOAD) / max(costs.driver_load(other), _LEAST_LOAD)

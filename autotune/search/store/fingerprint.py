@@ -1,0 +1,92 @@
+"""What must stay the same for a search to go on from an earlier one's results.
+
+Budgets and thresholds are left out: a larger budget goes on from the runs already made. Only
+hashes are kept, since commands and variables can hold secrets.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import shlex
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+
+from autotune import __version__
+from autotune.configs.torch_options import release
+from autotune.jobfile import Job
+from autotune.model.journal import Observation
+
+_MAX_SCRIPT_BYTES = 2**24
+
+
+def of(
+    job: Job, trace_digest: str | None, gpus: Sequence[str], kept: Mapping[str, str]
+) -> dict[str, str]:
+    parts: dict[str, object] = {
+        "command": (job.command, job.steps, job.gpus, job.seed, _scripts(job)),
+        "environment": sorted(job.trial_env.items()),
+        "space": [(branch.backend, branch.knobs) for branch in job.space.branches],
+        "memory limit": job.memory_limit,
+        "trace": trace_digest,
+        "torch version": _torch_versions(job) if job.command else None,
+        "GPU": sorted(set(gpus)),
+        "autotune version": __version__,
+    }
+    # Absent unless they are set, as in the folders of releases that did not know them.
+    if kept:
+        parts["allocator options"] = sorted(kept.items())
+    if job.nodes > 1:
+        parts["number of nodes"] = job.nodes
+    return {key: _digest(repr(value).encode()) for key, value in parts.items()}
+
+
+def edited_source(job: Job, runs: Iterable[Observation]) -> str | None:
+    """A file that the job imported in these runs, and that has changed on this machine since."""
+    seen = {source for run in runs for source in run.result.sources.items()}
+    for name, digest in sorted(seen):
+        path = job.folder / name
+        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() != digest:
+            return name
+    return None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _words(job: Job) -> list[str]:
+    try:
+        return shlex.split(job.command_line or "")
+    except ValueError:
+        return (job.command_line or "").split()
+
+
+def _scripts(job: Job) -> list[str]:
+    """The scripts that the command starts. Other files that it names may be its own output."""
+    digests, words = [], _words(job)
+    folder = job.folder
+    for before, word in itertools.pairwise(["", *words]):
+        if before.lstrip("(") == "cd":
+            folder /= os.path.expanduser(os.path.expandvars(word.rstrip(";")))  # noqa: PTH111
+        path = folder / word
+        if word.endswith((".py", ".sh")) and os.path.isfile(path):  # noqa: PTH113 (never raises)
+            with path.open("rb") as script:
+                digests.append(_digest(script.read(_MAX_SCRIPT_BYTES)))
+    return digests
+
+
+def installed_torch(job: Job) -> str | None:
+    return max(_torch_versions(job), key=release, default=None)
+
+
+def _torch_versions(job: Job) -> list[str]:
+    """Ours, and the one beside the command's program. Each run is checked again as it ends."""
+    first = next(iter(_words(job)), "")
+    program = shutil.which(job.folder / first if "/" in first else first, path=job.env.get("PATH"))
+    beside = Path(program).parent.parent.glob("lib/python3*/*-packages") if program else []
+    found = metadata.distributions(name="torch", path=[str(path) for path in beside])
+    return sorted({dist.version for dist in (*found, *metadata.distributions(name="torch"))})

@@ -1,0 +1,122 @@
+"""The run folder: the one place where a search keeps what it knows."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from autotune.errors import BadInput, check_format
+from autotune.files import read_text, write_atomic
+from autotune.model.result import FORMAT, SearchResult
+
+T = TypeVar("T")
+
+DEFAULT_ROOT = Path("autotune-runs")
+RESULT = "result.json"
+EXPORTS = {"env": "best.env", "shell": "best.sh"}
+REPORT = "report.html"
+STUDY = "study.log"
+TRIALS = "trials"
+TRACES = "trace"
+JOURNAL = "journal.jsonl"
+MANIFEST = "run.json"
+OLD_REPLAYS = "replays.json"
+
+_OUTPUTS = (RESULT, *EXPORTS.values(), REPORT, "plots", STUDY)
+_OURS = (*_OUTPUTS, TRIALS, TRACES, OLD_REPLAYS, JOURNAL, MANIFEST)
+_MAX_BYTES = 256 * 2**20
+
+
+class Damaged(BadInput):
+    """A file in the run folder is not as a search left it."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock when its holder dies, so none is ever stale."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        except (FileExistsError, NotADirectoryError):
+            raise BadInput(f"{self.path} is not a folder. Choose another with --out.") from None
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG):
+                raise
+            raise BadInput(
+                f"Cannot write in {self.path}: {error.strerror}. Choose another folder with --out."
+            ) from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise BadInput(
+                    f"Another search is using {self.path}. Wait for it, or choose another folder "
+                    "with --out."
+                ) from None
+            yield
+
+    def owns(self, path: Path) -> bool:
+        """Whether starting afresh would move this file away."""
+        return any(path.resolve().is_relative_to(self.path.resolve() / name) for name in _OURS)
+
+    def has_ours(self) -> list[str]:
+        return [name for name in _OURS if os.path.lexists(self.path / name)]
+
+    def set_aside(self) -> Path:
+        """The manifest moves last, so that a move cut short is finished by the next search."""
+        names = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(path for path in names if not path.exists())
+        aside.mkdir()
+        for name in self.has_ours():
+            (self.path / name).rename(aside / name)
+        return aside
+
+    def read(self, name: str, newest: int = FORMAT) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            content = json.loads(read_text(path, _MAX_BYTES))
+        except (BadInput, ValueError, RecursionError) as error:
+            raise self._damaged(name, str(error)) from None
+        if not isinstance(content, dict) or "format" not in content:
+            raise self._damaged(name, "it has no format version")
+        check_format(content["format"], newest, str(path))
+        return content
+
+    def parse(self, name: str, kind: type[T], content: object) -> T:
+        try:
+            return TypeAdapter(kind).validate_python(content)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            raise self._damaged(
+                name, f"{'.'.join(map(str, error['loc']))} {error['msg']}"
+            ) from None
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_atomic(self.path / name, json.dumps({"format": FORMAT, **content}, indent=1) + "\n")
+
+    def result(self) -> SearchResult:
+        content = self.read(RESULT)
+        if content is None:
+            raise BadInput(f"{self.path} holds no finished search: it has no {RESULT}.")
+        return self.parse(RESULT, SearchResult, content)
+
+    def _damaged(self, name: str, cause: str) -> Damaged:
+        return Damaged(
+            f"{self.path / name} is damaged, or is not ours: {cause.strip()}. "
+            "Search again, or if it is not ours, choose another folder with --out."
+        )

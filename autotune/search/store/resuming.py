@@ -1,0 +1,137 @@
+"""Finds a job's run folder, and goes on from the search in it or sets that aside."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from autotune.configs import Config
+from autotune.errors import BadInput
+from autotune.jobfile import Job
+from autotune.model.candidate import Candidate
+from autotune.model.journal import Began, Observation
+from autotune.model.result import Purpose
+from autotune.model.runs import TrialResult
+from autotune.search.store import fingerprint
+from autotune.search.store.folder import (
+    DEFAULT_ROOT,
+    JOURNAL,
+    MANIFEST,
+    OLD_REPLAYS,
+    RESULT,
+    TRIALS,
+    Damaged,
+    RunFolder,
+)
+from autotune.search.store.journal import Journal
+
+FORMAT = 2  # Of the folder as a whole. Format 1 had no journal.
+
+Say = Callable[[str], None]
+
+
+class _StoredRun(BaseModel):
+    purpose: Purpose
+    result: TrialResult
+    exported_script: str | None = None
+
+
+def folder_of(job: Job, out: Path | None) -> RunFolder:
+    """Two job files of one name never share a folder."""
+    if out:
+        return RunFolder(out)
+    usual = RunFolder(DEFAULT_ROOT / job.name)
+    mark = hashlib.sha256(os.fsencode(job.path)).hexdigest()[:6]
+    apart = RunFolder(DEFAULT_ROOT / f"{job.name}-{mark}")
+    owner = _owner(usual)
+    is_taken = owner not in (None, job.path) and owner and owner.exists()  # Or it has only moved.
+    return apart if is_taken or apart.path.exists() else usual
+
+
+def resume(folder: RunFolder, job: Job, marks: Mapping[str, str], say: Say) -> Journal:
+    journal = Journal(folder)
+    try:
+        began = _manifest(folder) or next(iter(journal.of(Began)), None)
+    except Damaged:
+        if not journal.of(Began):
+            if not {JOURNAL, OLD_REPLAYS, TRIALS} & set(folder.has_ours()):
+                raise BadInput(_not_ours(folder, MANIFEST)) from None
+            return begin(folder, job, marks, say, f"{folder.path / MANIFEST} is damaged")
+        began = journal.of(Began)[0]
+    if began is None:
+        if clash := folder.has_ours():
+            raise BadInput(_not_ours(folder, clash[0]))
+        return begin(folder, job, marks, say)
+    old = began.fingerprint
+    if changed := [key for key in {**old, **marks} if old.get(key) != marks.get(key)]:
+        return begin(folder, job, marks, say, f"The {' and the '.join(changed)} changed")
+    if edited := fingerprint.edited_source(job, journal.observations()):
+        return begin(folder, job, marks, say, f"{edited} changed")
+    if journal.damaged_lines:
+        say(f"{journal.damaged_lines} damaged line(s) of {JOURNAL} are dropped, and done again.")
+    if not (folder.path / JOURNAL).exists():
+        journal.rewrite([began, *_runs_of_format_1(folder)])
+    elif journal.damaged_lines or not journal.of(Began):
+        journal.rewrite([*([] if journal.of(Began) else [began]), *journal.records])
+    _write_manifest(folder, job, began)
+    return journal
+
+
+def begin(
+    folder: RunFolder, job: Job, marks: Mapping[str, str], say: Say, why: str = ""
+) -> Journal:
+    if folder.has_ours():
+        say(f"{why}, so this search starts afresh. The old one is now in {folder.set_aside()}.")
+    began = Began(search_id=uuid.uuid4().hex, job_file=str(job.path), fingerprint=dict(marks))
+    _write_manifest(folder, job, began)
+    journal = Journal(folder)
+    journal.rewrite([began])
+    return journal
+
+
+def _manifest(folder: RunFolder) -> Began | None:
+    content = folder.read(MANIFEST, FORMAT)
+    return content if content is None else folder.parse(MANIFEST, Began, content)
+
+
+def _write_manifest(folder: RunFolder, job: Job, began: Began) -> None:
+    content = began.model_dump(include={"search_id", "fingerprint"})
+    folder.write(MANIFEST, {"format": FORMAT, **content, "job_file": str(job.path)})
+
+
+def _owner(folder: RunFolder) -> Path | None:
+    """Format 1 named the job file only in the result."""
+    for name in (MANIFEST, RESULT):
+        try:
+            job_file = (folder.read(name, FORMAT) or {}).get("job_file")
+        except BadInput:
+            continue
+        if job_file:
+            return Path(str(job_file))
+    return None
+
+
+def _not_ours(folder: RunFolder, name: str) -> str:
+    return f"{folder.path} holds a `{name}` that no search wrote. Choose another folder with --out."
+
+
+def _runs_of_format_1(folder: RunFolder) -> Iterator[Observation]:
+    """Its replays are not taken over: they were made with an earlier allocator, and are cheap."""
+    for path in sorted((folder.path / TRIALS).glob("[0-9]*-*/run.json")):
+        name = str(path.relative_to(folder.path))
+        try:
+            run = folder.parse(name, _StoredRun, folder.read(name))
+        except Damaged:
+            continue
+        yield Observation(
+            at=path.stat().st_mtime,
+            name=run.result.name,
+            candidates=(Candidate(Config(run.result.config)),),
+            steps=max((len(rank.step_seconds) for rank in run.result.ranks), default=0),
+            **dict(run),
+        )
