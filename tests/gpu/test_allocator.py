@@ -1,21 +1,34 @@
-"""Each test starts an unmodified program with only AUTOTUNE_ALLOC_CONF set."""
+"""Each test starts a program with only AUTOTUNE_ALLOC_CONF set."""
 
 import importlib.util
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from autotune import api
+
 pytestmark = pytest.mark.gpu
 
-VMM = "backend:vmm,page_size:4MiB"
+VMM = "backend:vmm"
+SPILL = "backend:vmm,spill:2GiB"
+BACKENDS = [
+    VMM,
+    "backend:vmm,expandable:False,share_streams:False,min_page_size:2MiB",
+    "backend:vmm,page_size:4MiB,share_behind_wait:True",
+    "backend:pool,round_cutoff:16MiB",
+    "backend:async",
+    "backend:managed,round_cutoff:16MiB",
+]
 
 
-def run(config, *scenarios):
+def run(config, program, *names):
+    """Returns the lines that the program printed, and what the allocator said."""
     done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("scenarios.py"), *scenarios],
+        [sys.executable, Path(__file__).with_name("programs") / f"{program}.py", *names],
         env=os.environ | {"AUTOTUNE_ALLOC_CONF": config, "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
@@ -24,44 +37,73 @@ def run(config, *scenarios):
     assert "autotune allocator:" not in done.stderr
     *printed, backend = done.stdout.splitlines()
     assert backend == ("autotune" if config else "native")
-    return printed
+    return printed, done.stderr
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        VMM,
-        "backend:vmm,expandable:False,share_streams:False,min_page_size:2MiB",
-        "backend:pool,round_cutoff:16MiB",
-        "backend:async",
-        "backend:managed,round_cutoff:16MiB",
-    ],
-)
+@pytest.mark.parametrize("config", BACKENDS)
 def test_every_backend_serves_torch(config):
-    run(config, "statistics", "cudnn_benchmark", "streams", "out_of_memory")
+    run(config, "basics", "statistics", "out_of_memory", "cudnn_benchmark")
+
+
+@pytest.mark.parametrize("config", BACKENDS)
+def test_streams_never_see_each_others_data(config):
+    run(config, "streams", "quiet_consumer", "destroyed_stream", "stress")
 
 
 def test_scattered_pages_serve_one_tensor_and_a_fork_can_start_cuda():
-    run("backend:vmm", "fork", "stitching", "loader")
-
-
-def test_training_gives_the_same_weights_as_under_torchs_allocator():
-    assert run(VMM, "weights") == run("", "weights") != []
-
-
-@pytest.mark.parametrize("config", [VMM, "backend:pool"])
-def test_graphs_are_captured_and_replayed(config):
-    run(config, "graph")
-
-
-def test_async_refuses_graphs():
-    run("backend:async", "graph_refused")
+    run(VMM, "basics", "fork", "stitching", "loader")
 
 
 @pytest.mark.parametrize(
-    "scenario", ["compiled", "refusals", "distributed", "trainer", "lightning"]
+    ("program", "name"),
+    [("basics", "weights"), ("pools", "reduce_overhead"), ("pools", "static_cache")],
 )
-def test_frameworks(scenario):
-    if scenario == "lightning" and not importlib.util.find_spec("lightning"):
+def test_the_output_is_the_same_as_under_torchs_allocator(program, name):
+    with ThreadPoolExecutor() as threads:
+        ours, torchs = threads.map(lambda config: run(config, program, name)[0], (VMM, ""))
+    assert ours == torchs != []
+
+
+@pytest.mark.parametrize("config", [VMM, "backend:pool", "backend:async"])
+def test_private_pools(config):
+    run(config, "pools", "mem_pool", "one_limit_for_both_caches", "graph")
+
+
+def test_max_autotune():
+    run(VMM, "pools", "max_autotune")
+
+
+def test_torchs_tools_work():
+    names = ("profiler", "pools_and_pending_frees", "caching_off", "observer", "switching")
+    run(VMM, "tools", *names)
+
+
+def test_a_snapshot_is_read_by_torch_and_by_diagnose(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNAPSHOT", str(path := tmp_path / "snapshot.pickle"))
+    (peak,), _ = run(VMM, "tools", "snapshot")
+    assert api.diagnose(path).peak_requested_bytes == int(peak)
+
+
+def test_tensors_are_sent_between_processes():
+    run(VMM, "processes", "sending")
+
+
+@pytest.mark.parametrize("name", ["compiled", "distributed", "trainer", "lightning"])
+def test_frameworks(name):
+    if name == "lightning" and not importlib.util.find_spec("lightning"):
         pytest.skip("needs lightning")
-    run(VMM, scenario)
+    run(VMM, "frameworks", name)
+
+
+def test_only_the_shortfall_spills_and_the_job_is_told():
+    _, said = run(SPILL, "spilling", "shortfall", "copies")
+    assert said.count("now lies in host memory") == 1
+
+
+def test_streams_never_see_each_others_data_on_the_host():
+    run(SPILL, "spilling", "stress")
+
+
+def test_spilling_changes_no_bit_of_the_weights():
+    (with_room, squeezed), _ = run(SPILL, "spilling", "weights")
+    assert with_room == squeezed

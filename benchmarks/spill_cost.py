@@ -1,0 +1,123 @@
+"""What a step costs that needs more than the card: jobs/long-batch, under a cap and with room.
+
+Usage: AUTOTUNE_ALLOC_CONF=backend:vmm,spill:12GiB python benchmarks/spill_cost.py
+Under any other allocator, it shows whether the long step runs under the same caps.
+"""
+
+import contextlib
+import ctypes
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers.models.gpt_neox.modeling_gpt_neox  # noqa: F401  Slow, so before any timing.
+
+from autotune import configs, replay, traces
+from autotune.runtime.activate import adapter
+
+JOB = runpy.run_path(str(Path(__file__).parents[1] / "jobs" / "long-batch" / "train.py"))
+GIB = 1 << 30
+# How much the long step needs, over the cap, and whether the card itself is full.
+CASES = [(1.1, False), (1.25, False), (1.1, True)]
+LIBRARY_MARGIN_BYTES = GIB  # On a full card, spill leaves this much to cuBLAS, cuDNN and NCCL.
+
+
+def milliseconds(training: Any, long: bool) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    training.step(long)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1000
+
+
+def usual(training: Any, steps: int) -> float:
+    return statistics.median(milliseconds(training, False) for _ in range(steps))
+
+
+@contextlib.contextmanager
+def capped(cap_bytes: int, fill_the_card: bool) -> Iterator[None]:
+    torch.cuda.empty_cache()
+    free_bytes, card_bytes = torch.cuda.mem_get_info()
+    driver, ballast = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
+    if fill_the_card:
+        spare_bytes = free_bytes + torch.cuda.memory_reserved() - cap_bytes - LIBRARY_MARGIN_BYTES
+        if driver.cuMemAlloc_v2(ctypes.byref(ballast), ctypes.c_size_t(spare_bytes)):
+            raise SystemExit("Cannot fill the card.")
+    else:
+        torch.cuda.set_per_process_memory_fraction(cap_bytes / card_bytes)
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    if fill_the_card:
+        driver.cuMemFree_v2(ballast)
+
+
+def record(training: Any) -> traces.Trace:
+    torch.cuda.memory._record_memory_history(context=None)
+    for long in (False, False, True, False):
+        training.step(long)
+    with tempfile.NamedTemporaryFile(suffix=".pickle") as file:
+        torch.cuda.memory._dump_snapshot(file.name)
+        torch.cuda.memory._record_memory_history(enabled=None)
+        return traces.load(Path(file.name))
+
+
+def try_without_spill(training: Any) -> None:
+    training.step(False)
+    training.step(True)
+    needed_bytes = torch.cuda.max_memory_allocated()
+    for ratio, full in CASES:
+        with capped(int(needed_bytes / ratio), full):
+            try:
+                outcome = f"{milliseconds(training, True):.0f} ms"
+            except torch.OutOfMemoryError:
+                outcome = "out of memory"
+        training.optimizer.zero_grad()
+        print(f"{ratio}x {'a full card' if full else 'the cap'}: {outcome}", flush=True)
+
+
+def unused_spill(training: Any, config: str) -> None:
+    times: dict[str, list[float]] = {"backend:vmm": [], config: []}
+    for each in [*times, *reversed(times)] * 2:
+        adapter.switch(each)
+        times[each].append(usual(training, 7))
+    adapter.switch(config)
+    for each, found in times.items():
+        print(f"With room, {each}: {statistics.mean(found):.2f} ms a usual step", flush=True)
+
+
+def measure(training: Any, config: str) -> None:
+    trace = record(training)
+    long_ms = min(milliseconds(training, True) for _ in range(3))
+    usual_ms = usual(training, 25)
+    print(f"With room: {usual_ms:.1f} ms, and {long_ms:.0f} ms for the long step, which needs")
+    print(f"{trace.peak_requested_bytes / GIB:.2f} GiB.\n")
+    print("| Needs | First long step | Later ones | Others | Most spilled so far | Replay |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for ratio, full in sorted(CASES):
+        cap_bytes = int(trace.peak_requested_bytes / ratio)
+        with capped(cap_bytes, full):
+            usual(training, 2)
+            first_ms = milliseconds(training, True)
+            others_ms = usual(training, JOB["PERIOD"] - 1)
+            later_ms = milliseconds(training, True)
+        predicted = replay.replay(trace, configs.parse(config), cap_bytes)
+        print(
+            f"| {ratio}x {'a full card' if full else 'the cap'} | {first_ms / long_ms:.2f}x "
+            f"| {later_ms / long_ms:.2f}x | {others_ms / usual_ms - 1:+.1%} "
+            f"| {adapter.spilled_bytes(0)[1] / GIB:.2f} GiB "
+            f"| {predicted.peak_spilled_bytes / GIB:.2f} GiB |",
+            flush=True,
+        )
+    unused_spill(training, config)
+
+
+if __name__ == "__main__":
+    if served := adapter.served_config():
+        measure(JOB["Training"](), served)
+    else:
+        try_without_spill(JOB["Training"]())
