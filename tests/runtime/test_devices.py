@@ -10,12 +10,19 @@ from autotune.runtime.probe import devices
 
 @pytest.mark.parametrize(
     ("own", "named", "expected"),
-    [("2,3", "0,1", "2,3"), ("2,3", "1", "3"), ("2,3", "3", "3"), ("2", "7", "7"), ("2", "", "")],
+    [
+        ("2,3", "0,1", "2,3"),
+        ("2,3", "1", "3"),
+        ("2,3", "3", "3"),
+        ("2", "7", "7"),
+        ("2", "", ""),
+        ("", "0,1", ""),
+    ],
 )
 def test_numbers_that_a_launcher_counts_from_zero(monkeypatch, own, named, expected):
     monkeypatch.setenv(devices.VISIBLE_DEVICES, named)
     for _ in range(2):
-        devices.keep_to(own.split(","))
+        devices.keep_to(own.split(",") if own else [])
         assert devices.os.environ[devices.VISIBLE_DEVICES] == expected
 
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from autotune.runtime.probe.ports import free_port
 from autotune.trials.ray import session as ray_session
 
 CLIENT_ENV = {"RAY_AUTH_MODE": "disabled"}
@@ -22,9 +23,10 @@ _ANSWER = "answer: "
 
 
 class Hosted:
-    def __init__(self, host):
+    def __init__(self, host, client_port):
         self._host = host
         self.address = self._answer()
+        self.client_address = f"ray://127.0.0.1:{client_port}"
 
     def kill_node(self, number):
         print(number, file=self._host.stdin, flush=True)
@@ -38,18 +40,22 @@ class Hosted:
 
 
 @contextlib.contextmanager
-def ray_cluster(nodes=({"num_cpus": 1}, {"num_cpus": 1}), env=None):
-    """`nodes` holds the arguments of Ray's `add_node`. `env` is added to the nodes' environment."""
+def ray_cluster(nodes=({"num_cpus": 1}, {"num_cpus": 1}), env=None, client=False):
+    """`nodes` holds the arguments of Ray's `add_node`. `env` is added to the nodes' environment.
+
+    With `client`, the cluster also answers at `client_address`, a `ray://` one.
+    """
+    port = free_port() if client else None
     with ray_session.short_temp_folder() as folder:
-        command = [sys.executable, __file__, json.dumps(list(nodes)), folder]
+        command = [sys.executable, __file__, json.dumps([list(nodes), folder, port])]
         variables = os.environ | ray_session.LOOPBACK | {"RAY_TMPDIR": folder} | (env or {})
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as host:
-            yield Hosted(host)
+            yield Hosted(host, port)
 
 
-def _host(nodes, folder):
+def _host(nodes, folder, client_port):
     from ray.cluster_utils import Cluster
 
     Path(folder, "ray").mkdir()  # Ray leaves its address there.
@@ -58,7 +64,12 @@ def _host(nodes, folder):
     cluster = Cluster(enable_token_auth=False)
     try:
         cluster.add_node(
-            num_cpus=0, include_dashboard=False, temp_dir=folder, _system_config=quick, **small
+            num_cpus=0,
+            include_dashboard=False,
+            temp_dir=folder,
+            _system_config=quick,
+            ray_client_server_port=client_port,
+            **small,
         )
         started = []
         for number, arguments in enumerate(nodes):
@@ -74,4 +85,4 @@ def _host(nodes, folder):
 
 if __name__ == "__main__":
     with ray_session.without_api_server():
-        _host(json.loads(sys.argv[1]), sys.argv[2])
+        _host(*json.loads(sys.argv[1]))

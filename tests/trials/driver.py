@@ -1,10 +1,11 @@
 """A program for the cluster tests, since Ray's state lasts as long as its process.
 
-Its argument is JSON: a list of sessions, each with `address`, `gpus`, `folder` and `batches`.
+Its argument is JSON: a list of what `session` in test_cluster.py returns.
 It prints one line of JSON for each cluster it opens, for each result and for an error.
 """
 
 import contextlib
+import functools
 import json
 import sys
 from pathlib import Path
@@ -15,12 +16,27 @@ from autotune.errors import AutotuneError
 from autotune.model.runs import TrialSpec
 from autotune.trials.ray.cluster import Cluster
 
+
+def stop_when_it_is_seen(cluster, progress):
+    """A trial named `endless` is stopped once its steps and its words have reached the driver."""
+    if (
+        progress.name == "endless"
+        and progress.step > 1
+        and "[redacted]" in progress.log.read_text()
+    ):
+        cluster.stop_early(progress.name)
+
+
 for session in json.loads(sys.argv[1]):
     batches = [[TrialSpec(**spec) for spec in batch] for batch in session["batches"]]
     try:
-        with Cluster(session["address"], session["gpus"]) as cluster:
+        with Cluster(session["address"], session["gpus"], session["nodes"]) as cluster:
             print(json.dumps({"slots": cluster.slots, "model": cluster.device_name}), flush=True)
-            with contextlib.closing(cluster.run(batches, Path(session["folder"]))) as results:
+            for batch in batches[:1]:
+                cluster.check(batch[0])
+            follow = functools.partial(stop_when_it_is_seen, cluster)
+            running = cluster.run(batches, Path(session["folder"]), follow)
+            with contextlib.closing(running) as results:
                 for result in results:
                     print(result.model_dump_json(), flush=True)
                     if result.name == "enough":

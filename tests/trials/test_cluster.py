@@ -13,7 +13,7 @@ import network
 import pytest
 from processes import MARK, is_running, marked, pids_in, wait_until
 from ray_cluster import CLIENT_ENV, ray_cluster
-from trial_jobs import TRAINING, make_spec
+from trial_jobs import PYTHON, TRAINING, make_spec
 
 from autotune.errors import BadInput, JobBroken
 from autotune.trials.machine import installed_gpus
@@ -23,15 +23,17 @@ from autotune.trials.ray.session import short_temp_folder
 HANG = "setsid sleep 600 & echo $! $$ >> pids; wait"
 
 
-def session(folder, batches, address=None, gpus=0, pause=False):
+def session(folder, batches, address=None, gpus=0, pause=False, nodes=1, **fields):
     """A batch is a list of (name, command). With no command, the trial runs train.py."""
+    fields |= {"gpus": gpus, "nodes": nodes}
     specs = [
-        [make_spec(folder, *command, name=name, gpus=gpus).model_dump() for name, *command in batch]
+        [make_spec(folder, *command, name=name, **fields).model_dump() for name, *command in batch]
         for batch in batches
     ]
     return {
         "address": address,
         "gpus": gpus,
+        "nodes": nodes,
         "folder": str(folder),
         "batches": specs,
         "pause": pause,
@@ -56,6 +58,8 @@ def started(command, env):
 
 def test_embedded_ray_stays_on_loopback_under_a_long_tmpdir_and_starts_twice(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
+    (tmp_path / "start/autotune").mkdir(parents=True)  # No worker may import it.
+    (tmp_path / "start/autotune/__init__.py").write_text("raise ImportError('the wrong autotune')")
     long = tmp_path / ("long" * 30)
     long.mkdir()
     command = driver(
@@ -64,7 +68,9 @@ def test_embedded_ray_stays_on_loopback_under_a_long_tmpdir_and_starts_twice(tmp
     )
     env = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "OMP_"))}
     env |= {"TMPDIR": str(long), MARK: str(tmp_path)}
-    done, addresses = network.run_traced(command, tmp_path / "calls", env=env)
+    done, addresses = network.run_traced(
+        command, tmp_path / "calls", env=env, cwd=tmp_path / "start"
+    )
     assert done.returncode == 0, done.stderr
     network.assert_only_loopback(addresses)
     answers = [json.loads(line) for line in done.stdout.splitlines()]
@@ -146,11 +152,48 @@ def check_parallel_batches(answers, folder):
     assert (folder / "a2/log.txt").read_text().strip() == logs["a2"]
 
 
-def test_a_folder_named_autotune_where_the_search_starts_does_not_reach_the_workers(tmp_path):
-    (tmp_path / "autotune").mkdir()
-    (tmp_path / "autotune" / "__init__.py").write_text("raise ImportError('the wrong autotune')")
-    (tmp_path / "job").mkdir()
-    (tmp_path / "job" / "train.py").write_text(TRAINING)
-    command = driver(session(tmp_path / "job", [[("trial",)]]))
-    answers = subprocess.check_output(command, cwd=tmp_path, timeout=120).splitlines()
-    assert json.loads(answers[1]).get("status") == "ok"
+RANKS = """
+import os, pathlib, time, torch, torch.distributed as dist
+from autotune.runtime import mark_step
+dist.init_process_group("gloo")
+print("rank", dist.get_rank(), "of", dist.get_world_size(), "knows", os.environ["API_KEY"])
+with open("pids", "a") as file:
+    print(os.getpid(), os.getppid(), file=file)
+with open("nodes", "a") as file:
+    print(os.environ["TEST_NODE"], file=file)
+while len(pathlib.Path("nodes").read_text().split()) <= 2:
+    time.sleep(0.05)  # The first attempt waits for its node's death.
+weight = torch.zeros((), requires_grad=True)
+while True:
+    (weight + dist.get_rank()).backward()
+    dist.barrier()
+    time.sleep(0.2 * dist.get_rank())
+    mark_step()
+"""
+
+
+def test_a_torchrun_job_spans_two_nodes_and_runs_again_when_one_is_killed(tmp_path):
+    (tmp_path / "train.py").write_text(RANKS)
+    torchrun = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 1 train.py"
+    job_env = {"GLOO_SOCKET_IFNAME": "lo", "API_KEY": "hunter2"}
+    with ray_cluster([{"num_cpus": 1}] * 3, env={MARK: str(tmp_path)}) as cluster:
+        on = {"address": cluster.address, "steps": 10**6, "job_env": job_env}
+        command = driver(
+            session(tmp_path, [], nodes=4, **on),
+            session(tmp_path, [[("endless", torchrun)]], nodes=2, **on),
+        )
+        with started(command, CLIENT_ENV) as (_, answers):
+            assert "needs 4 nodes" in next(answers)["error"]
+            assert next(answers)["slots"] == 1
+            wait_until(lambda: len(pids_in(tmp_path / "nodes")) == 2)
+            first_attempt = pids_in(tmp_path / "pids")
+            cluster.kill_node(killed := pids_in(tmp_path / "nodes")[0])
+            result = next(answers)
+            assert not any(map(is_running, pids_in(tmp_path / "pids")))
+    assert (result["status"], result["stopped_early"]) == ("ok", True), result
+    assert len(first_attempt) == 4
+    assert set(pids_in(tmp_path / "nodes")[2:]) == {0, 1, 2} - {killed}
+    steps = len(result["ranks"][0]["losses"])
+    assert [(r["rank"], r["losses"]) for r in result["ranks"]] == [(n, [n] * steps) for n in (0, 1)]
+    assert "rank 1 of 2 knows [redacted]" in (tmp_path / "endless/log.txt").read_text()
+    wait_until(lambda: not marked(tmp_path))

@@ -142,3 +142,27 @@ def test_hugging_face_trainer(tmp_path):
     assert len(ranks_of(result)[0].losses) == 3
     assert result.log_tail.splitlines().count("forward") == 6
     assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_with_zero(tmp_path, stage):
+    """Its first run compiles an extension for a minute, so CI does not install it."""
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs deepspeed")
+    script = f"""
+    import deepspeed, torch
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD([dict(params=layer.parameters()) for layer in model], lr=0.0)
+    config = dict(
+        train_micro_batch_size_per_gpu=1, gradient_accumulation_steps=2,
+        zero_optimization=dict(stage={stage}), zero_allow_untested_optimizer=True,
+    )
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    for part in range(100):
+        engine.backward(engine(torch.ones(1, 2)).sum() * 0 + part)
+        engine.step()
+    """
+    command = f"{PYTHON} -m deepspeed.launcher.runner --num_gpus 2 train.py"
+    job_env = LOCAL | {"DS_ACCELERATOR": "cpu"}
+    ranks = ranks_of(run_script(tmp_path, script, command=command, job_env=job_env))
+    assert [(rank.rank, rank.losses) for rank in ranks] == [(n, [0.5, 2.5, 4.5]) for n in (0, 1)]

@@ -14,11 +14,13 @@ VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
-def keep_to(own: list[str]) -> None:
+def keep_to(own: list[str] | None) -> None:
     """DeepSpeed's launcher, like many scripts, counts GPUs from 0 whichever it was given."""
+    if own is None:
+        return
     named = [entry.strip() for entry in os.environ.get(VISIBLE_DEVICES, "").split(",")]
     numbers = {str(number): device for number, device in enumerate(own)}
-    if own and VISIBLE_DEVICES not in os.environ:
+    if not own or VISIBLE_DEVICES not in os.environ:
         os.environ[VISIBLE_DEVICES] = ",".join(own)
     elif not set(named) <= set(own) and set(named) <= numbers.keys():
         os.environ[VISIBLE_DEVICES] = ",".join(numbers[entry] for entry in named)

@@ -89,7 +89,7 @@ def for_trial(
     settings = spec.model_dump(include=_FOR_PROBE) | {
         "folder": str(scratch / "probe"),
         "turns": turns.for_probe(spec),
-        "devices": list(filter(None, env.get(VISIBLE_DEVICES, "").split(","))),
+        "devices": re.findall(r"[^,\s]+", env[VISIBLE_DEVICES]) if VISIBLE_DEVICES in env else None,
         "meeting": dataclasses.asdict(meeting) if meeting else None,
         "copy_to_rename": shield.method == "user overlay",
     }
