@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from autotune.runtime.patching import call_before
@@ -15,6 +17,7 @@ from autotune.runtime.watch.failure import Failure
 ENTRIES = 150_000  # Three for each tensor: ten to twenty steps of a transformer.
 
 _KEPT_STEPS = 2000
+_SWITCH_SECONDS = 10
 
 
 class _StepEnd(NamedTuple):
@@ -33,6 +36,7 @@ class Recent:
         self._torch = torch
         self._ends: deque[_StepEnd] = deque(maxlen=_KEPT_STEPS)
         self._ours = self._jobs = False
+        self._aside = ThreadPoolExecutor(1, "autotune-watch")
         for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
             call_before(torch._C, name, self._on_switch)
 
@@ -84,11 +88,13 @@ class Recent:
         return snapshot
 
     def _switch(self, enabled: str | None, context: str | None) -> None:
+        """Torch also logs every `record_function` of the thread that starts a history, and each
+        optimizer step is one. That log would grow for hours, so an idle thread starts ours."""
         self._ours = True
         try:
-            self._torch.cuda.memory._record_memory_history(
-                enabled=enabled, context=context, stacks="python", max_entries=ENTRIES
-            )
+            switch = self._torch.cuda.memory._record_memory_history
+            options = {"context": context, "stacks": "python", "max_entries": ENTRIES}
+            self._aside.submit(switch, enabled=enabled, **options).result(_SWITCH_SECONDS)
         finally:
             self._ours = False
 
@@ -96,7 +102,8 @@ class Recent:
         if self._ours:
             return
         if enabled and not self._jobs and self._torch.cuda.is_initialized():
-            self.stop()  # A ring that has wrapped loses its order if it is resized.
+            with contextlib.suppress(RuntimeError):  # No thread takes work during the exit.
+                self.stop()  # A ring that has wrapped loses its order if it is resized.
         self._jobs = bool(enabled)
 
 
