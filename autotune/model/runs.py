@@ -87,7 +87,7 @@ class RankResult(BaseModel):
     step_seconds: list[float] = []
     reserved_bytes_per_step: list[int] = []  # The peak so far, at each step's end.
     live_bytes_per_step: list[int] = []  # In tensors, at each step's end.
-    spilled_bytes_per_step: list[int] = []  # On the host, at each step's end.
+    spilled_bytes_per_step: list[int] = []  # The most on the host so far, at each step's end.
     grew_per_step: list[bool] = []  # The step left more reserved than any since our last flush.
     config_per_step: list[str] = []  # In turns only. Empty text where two settings shared a step.
     # Why this job cannot be timed in turns. Every kind of run looks for it.

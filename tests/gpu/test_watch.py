@@ -34,25 +34,26 @@ def score(outputs):
         for _ in range(1000):
             outputs.append(model(torch.randn(8192, 256, device="cuda")).repeat(1, 16))  # Line 13.
 """
+DEATH = """
+card_bytes = torch.cuda.get_device_properties(0).total_memory
+torch.cuda.set_per_process_memory_fraction((2 << 30) / card_bytes)
+train(300)
+score([])
+"""
+RECORD = [sys.executable, "-m", "autotune", "record", "--out", "out", "--"]
 
 
-def watch(folder, script, config):
+def watch(folder, script, config, launcher=()):
     (folder / "train.py").write_text(script)
     env = {**os.environ, **configs.environment(configs.parse(config)), hook.WATCH_VARIABLE: "watch"}
-    command = [sys.executable, "train.py"]
+    command = [*launcher, sys.executable, "train.py"]
     options = {"cwd": folder, "capture_output": True, "text": True}
     return subprocess.run(command, env=hook.with_bootstrap(env), **options)
 
 
 @ALLOCATORS
 def test_a_death_in_an_evaluation_is_traced_to_its_line(tmp_path, config):
-    script = """
-card_bytes = torch.cuda.get_device_properties(0).total_memory
-torch.cuda.set_per_process_memory_fraction((2 << 30) / card_bytes)
-train(300)
-score([])
-"""
-    done = watch(tmp_path, TINY + script, config)
+    done = watch(tmp_path, TINY + DEATH, config)
     told, _, traceback = done.stderr.partition("Traceback")
     print(told)
     assert "after step 300, in an evaluation, at " in told
@@ -66,6 +67,22 @@ score([])
     assert "train.py:13 score" in outside.figures["source"]
     assert "train.py:13 score" in answer.largest_at_peak[0].source
     assert traces.load(tmp_path / "watch/rank-0.pickle").steps > 100
+
+    (tmp_path / "log.txt").write_text(done.stderr)
+    pasted = api.diagnose(tmp_path / "log.txt")
+    assert [one.kind for one in pasted.findings] == ["memory_limit"]
+    assert pasted.available_bytes == 2048 * MIB
+
+
+@ALLOCATORS
+def test_a_recording_runs_to_the_death_in_an_evaluation(tmp_path, config):
+    done = watch(tmp_path, TINY + DEATH, config, RECORD)
+    assert "Steps seen: 300.\n" in done.stderr
+    answer = api.diagnose(tmp_path / "out")
+    print(answer.summary, *answer.findings, sep="\n")
+    outside = next(one for one in answer.findings if one.kind == "peak_outside_steps")
+    assert (answer.config, outside.figures["step"]) == (config, 300)
+    assert "train.py:13 score" in outside.figures["source"]
 
 
 @ALLOCATORS
@@ -88,10 +105,10 @@ print(json.dumps(sizes))
 
 
 def test_a_recording_of_the_trainer_under_torchrun_replays_to_its_peak(tmp_path):
-    command = [sys.executable, "-m", "autotune", "record", "--out", "out", "--", sys.executable]
+    command = [*RECORD, sys.executable]
     command += ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command += [JOBS / "trainer/train.py", "--output_dir", "model", "--bf16", "--max_steps", "40"]
-    command += ["--per_device_train_batch_size", "8", "--report_to", "none"]
+    command += ["--per_device_train_batch_size", "2", "--report_to", "none"]
     subprocess.run([*command, "--save_strategy", "no"], cwd=tmp_path, check=True)
     path = tmp_path / "out/trace-0.csv.xz"
     trace, answer = traces.load(path), api.diagnose(path)

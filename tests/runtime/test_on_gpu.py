@@ -138,6 +138,7 @@ import ctypes, time
 driver, size, wait = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), torch.cuda.synchronize
 torch.cuda.synchronize = lambda *device: time.sleep(1) or wait(*device)  # Makes a switch slow.
 weights = block(1).fill_(7)
+torch.save(weights, "ckpt.pt")
 while True:
     tensor = block(200).fill_(1)
     driver.cuMemGetAddressRange_v2(None, ctypes.byref(size), ctypes.c_uint64(tensor.data_ptr()))
@@ -147,6 +148,8 @@ while True:
 """
     if shield.works(method):
         monkeypatch.setattr(shield, "best_method", lambda: method)
+    if is_protected := shield.best_method() != "none":
+        (tmp_path / "ckpt.pt").write_text("precious")
     vmm = configs.parse("backend:vmm,page_size:8MiB").text
     mapping_mib = {configs.DEFAULT: 200, configs.EXPANDABLE: 20, vmm: 8}
     order = [configs.EXPANDABLE, vmm, configs.DEFAULT, configs.EXPANDABLE, vmm]
@@ -161,6 +164,24 @@ while True:
     assert rank.grew_per_step == [True, False] * 4 + [not keep_caches, False]
     assert sum(rank.step_seconds[1:]) < 4  # No step holds a switch.
     assert rank.turns_problem == ""
+    assert not is_protected or (tmp_path / "ckpt.pt").read_text() == "precious"
+
+
+def test_a_step_that_spills_is_reported(tmp_path):
+    script = """
+kept = block(200).fill_(1)
+for size in (20, 200, 20, 20):
+    print("sum", block(size).fill_(1)[:: 1 << 20].sum().item())
+    mark_step()
+"""
+    config = "backend:vmm,page_size:8MiB,spill:1GiB"
+    limits = {"gpus": 1, "steps": 4, "memory_limit_bytes": 300 * MIB}
+    result = run_script(tmp_path, MARKED + script, config=config, **limits)
+    [rank] = ranks_of(result)
+    assert result.log_tail.splitlines()[-4:] == ["sum 20", "sum 200", "sum 20", "sum 20"]
+    assert rank.peak_reserved_bytes <= 300 * MIB
+    assert 100 * MIB <= rank.peak_spilled_bytes <= 200 * MIB
+    assert rank.spilled_bytes_per_step == [0, *[rank.peak_spilled_bytes] * 3]
 
 
 @pytest.mark.parametrize("config", [ASYNC, "backend:vmm"])

@@ -27,7 +27,7 @@ def of_device(torch: Any, timeline: Timeline, device: int, final: Reading) -> di
         "ooms": final.ooms,
         "reserved_bytes_per_step": [step.peak_reserved_bytes for step in steps],
         "live_bytes_per_step": [step.live_bytes for step in steps],
-        "spilled_bytes_per_step": [step.spilled_bytes for step in steps],
+        "spilled_bytes_per_step": [step.peak_spilled_bytes for step in steps],
         "requested_bytes_per_step": requested if any(requested) else [],
         "grew_per_step": timeline.growth(device),
         "allocator_seconds_per_step": in_allocator if readback.adapter() else None,

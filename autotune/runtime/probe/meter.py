@@ -22,7 +22,6 @@ class Reading(NamedTuple):
     ooms: int = 0
     allocator_seconds: float = 0.0
     reserved_bytes: int = 0
-    spilled_bytes: int = 0
     peak_spilled_bytes: int = 0
 
 
@@ -69,7 +68,7 @@ class Meter:
         requested, counts = stats["requested_bytes"]["all"], stats["allocation"]["all"]
         peaks, totals = self._at_peak_reset[device], self._at_total_reset[device]
         adapter = self._adapter
-        spilled, peak_spilled = adapter.spilled_bytes(device) if adapter else (0, 0)
+        peak_spilled = adapter.spilled_bytes(device)[1] if adapter else 0
         return Reading(
             live_bytes=requested["current"] or stats["allocated_bytes"]["all"]["current"],
             peak_requested_bytes=max(peaks.peak_requested_bytes, requested["peak"]),
@@ -82,6 +81,5 @@ class Meter:
             ooms=totals.ooms + stats["num_ooms"],
             allocator_seconds=adapter.slow_path_seconds(device) if adapter else 0.0,
             reserved_bytes=stats["reserved_bytes"]["all"]["current"],
-            spilled_bytes=spilled,
-            peak_spilled_bytes=max(peaks.peak_spilled_bytes, peak_spilled),
+            peak_spilled_bytes=peak_spilled,
         )

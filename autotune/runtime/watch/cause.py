@@ -110,12 +110,14 @@ def _unexplained(at: Figures) -> Cause:
 
 
 def _cap(at: Figures) -> Cause | None:
-    if not at.available_bytes < at.needed_bytes <= at.uncapped_bytes:
+    """Also where the job is just under its cap, and rounding takes it over."""
+    needed_bytes = at.needed_bytes if at.missing_bytes else at.reserved_bytes + at.request_bytes
+    if _holes(at) or not at.available_bytes < at.uncapped_bytes >= needed_bytes:
         return None
     return Cause(
         "memory_limit",
-        f"The process is capped at {format_size(at.available_bytes)} and needs "
-        f"{format_size(at.needed_bytes)}. The card had room for that.",
+        f"The process is capped at {format_size(at.available_bytes)} and its tensors need "
+        f"{format_size(at.needed_bytes)}. The card had room for them.",
         "Raise the cap: `set_per_process_memory_fraction`, or `per_process_memory_fraction` or "
         "`limit` in the allocator's setting. If it has to stay, hold less."
         + spill_advice(at.missing_bytes, at.available_bytes, at.spill_limit_bytes),
