@@ -1,3 +1,3 @@
 command: python train.py
 steps: 40
-max_steps: 150
+max_steps: 90

@@ -8,6 +8,8 @@ from autotune.runtime.probe import readback
 from autotune.runtime.probe.meter import Reading
 from autotune.runtime.probe.timeline import Timeline, increments
 
+_FREQUENT_FLUSHES, _RECENT_STEPS = 3, 20
+
 
 def of_device(torch: Any, timeline: Timeline, device: int, final: Reading) -> dict[str, Any]:
     card = torch.cuda.get_device_properties(device)
@@ -37,12 +39,7 @@ def of_device(torch: Any, timeline: Timeline, device: int, final: Reading) -> di
 def turns_problem(timeline: Timeline, captures_graphs: bool, in_turns: bool) -> str:
     if captures_graphs:
         return "The job captures CUDA graphs, which keep the memory that they were captured with."
-    if in_turns and timeline.ends:
-        # Libraries try workspaces in the first step that need not fit.
-        first, last = (
-            sum(reading.retries for reading in end.readings.values())
-            for end in (timeline.ends[0], timeline.ends[-1])
-        )
-        if last > first:
-            return "Memory is so tight that allocators which share a process flush their caches."
+    # With varying shapes, torch's default fills any card now and then, also when it is alone.
+    if in_turns and sum(timeline.retried(_RECENT_STEPS)) >= _FREQUENT_FLUSHES:
+        return "Memory is so tight that allocators which share a process flush their caches."
     return ""

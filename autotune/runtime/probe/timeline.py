@@ -74,10 +74,17 @@ class Timeline:
     def readings(self, device: int) -> list[Reading]:
         return [end.readings.get(device, Reading()) for end in self.ends]
 
+    def retried(self, steps: int) -> list[bool]:
+        """Whether each of the latest steps, but never the first, flushed a cache to make room."""
+        totals = [sum(r.retries for r in end.readings.values()) for end in self.ends[-steps - 1 :]]
+        return [count > 0 for count in increments(totals)[1:]]
+
     def growth(self, device: int) -> list[bool]:
-        """Whether each step left more memory reserved than any since the probe last flushed."""
-        grew, most = [], 0
+        """Whether each step left more memory reserved than any since the last flush."""
+        grew, most, retries = [], 0, 0
         for end, reading in zip(self.ends, self.readings(device)):
+            if reading.retries > retries:
+                most, retries = 0, reading.retries
             grew.append(reading.reserved_bytes > most)
             most = max(most, reading.reserved_bytes)
             if end.after_flush is not None:

@@ -1,0 +1,29 @@
+"""One whole measured search, of the compiled example job, as a user would start it."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+JOB = Path(__file__).parents[2] / "jobs/compiled"
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(900)
+def test_a_compiled_job_that_evaluates_and_saves_is_decided_in_six_runs(tmp_path):
+    job = shutil.copytree(JOB, tmp_path / "compiled", ignore=shutil.ignore_patterns("out"))
+    command = [sys.executable, "-m", "autotune", "search", "job.yaml", "--json"]
+    result = json.loads(subprocess.check_output([*command, "--out", tmp_path / "run"], cwd=job))
+    best, trials = result["best"], result["trials"]
+    assert (result["verdict"]["kind"], result["evidence"]) == ("bundled", "measured")
+    assert len(trials) <= 6
+    assert {trial["status"] for trial in trials} == {"ok"}
+    assert (best["time_ratio"]["high"] - best["time_ratio"]["low"]) / 2 <= 0.01
+    assert best["peak_reserved_bytes"] < result["baselines"]["expandable"]["peak_reserved_bytes"]
+    assert best["predicted_reserved_bytes"] == pytest.approx(best["peak_reserved_bytes"], rel=0.01)
+    assert result["diagnosis"]["seen"]["evaluation"]
+    assert result["diagnosis"]["seen"]["save"]
+    assert not (job / "out").exists()
