@@ -92,9 +92,9 @@ def _crashes(window: str) -> Iterator[Crash]:
         text = messages.squeeze("".join(lines))
         found = messages.read_all(text)
         if found:
-            whole = [message for message in found if message.figures]
+            fullest = min(reversed(found), key=lambda message: len(message.lacks))
             rank = re.fullmatch(r"\[rank ?(\d{1,6})\]:?", writer)
-            yield Crash((whole or found)[-1], _stack(lines), int(rank[1]) if rank else None, text)
+            yield Crash(fullest, _stack(lines), int(rank[1]) if rank else None, text)
 
 
 def _by_writer(window: str) -> dict[str, list[str]]:
@@ -104,7 +104,8 @@ def _by_writer(window: str) -> dict[str, list[str]]:
     plain = _COLOUR.sub("", window).replace("\\n", "\n").replace('\\"', '"')  # Logs in JSON.
     for line in plain.splitlines():
         if bar := _PROGRESS_BAR.search(line):
-            line = line[bar.end() :]
+            before, after = line[: bar.start()], line[bar.end() :]
+            line = before + after if any(anchor in before for anchor in _ANCHORS) else after
         prefix = _PREFIX.match(line)
         assert prefix is not None
         writer = prefix["who"] or writer  # A wrapped line has no prefix of its own.

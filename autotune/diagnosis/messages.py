@@ -27,7 +27,8 @@ _WORDINGS = {
         "spill_limit": ["of at most #"],
     }.items()
 }
-_START = re.compile("triedtoallocate|currentlyallocated:")
+# The last two begin a message that was pasted without its request.
+_START = re.compile(r"triedtoallocate|currentlyallocated:|\(gpu\d{1,3};|gpu\d{1,3}hasatotal")
 _END = re.compile(r"triedtoallocate|currentlyallocated:|traceback\(|ifreserved|seedocumentation")
 _NEEDED = {
     "request": "request",

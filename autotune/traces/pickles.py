@@ -1,12 +1,11 @@
 """Reads a pickle of plain data without trusting it, and takes typed values out of it."""
 
-import ctypes
 import io
 import pickle
 from typing import Any, NoReturn
 
 from autotune.errors import BadInput
-from autotune.native import library
+from autotune.native.traces import check_pickle
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -16,7 +15,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def load_plain(content: bytes) -> Any:
     """The result may be cyclic or deeply nested: never print, hash or compare a part of it."""
-    library.check(library.load().at_check_pickle(content, ctypes.c_uint64(len(content))))
+    check_pickle(content)
     try:
         return _PlainUnpickler(io.BytesIO(content)).load()
     except (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError) as error:

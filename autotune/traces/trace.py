@@ -1,56 +1,27 @@
 """A parsed trace. Its rows stay in the C++ library, which replays them."""
 
-import ctypes
 import hashlib
 import re
-import weakref
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import BadInput
-from autotune.native import library
+from autotune.native.traces import COLUMNS, Rows
 
 ASSUMED_TORCH = "2.11"
 # The CUDA context and libraries took this much of an H200, outside every allocator.
 _CONTEXT_BYTES = 768 << 20
-
-# Each column's element type, and the count that gives its length.
-_COLUMNS: dict[str, tuple[Any, str]] = {
-    "ops": (ctypes.c_uint8, "row_count"),
-    "blocks": (ctypes.c_uint32, "row_count"),
-    "block_bytes": (ctypes.c_int64, "block_count"),
-    "block_streams": (ctypes.c_uint32, "block_count"),
-    "block_sources": (ctypes.c_uint32, "block_count"),
-    "step_microseconds": (ctypes.c_double, "step_count"),
-}
-_COUNTS = "row_count block_count step_count events streams peak_requested_bytes peak_row"
-
-
-class _View(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_uint64) for name in _COUNTS.split()),
-        *((name, ctypes.c_void_p) for name in _COLUMNS),
-        ("sources", ctypes.c_char_p),
-        ("metadata", ctypes.c_char_p),
-    )
 
 
 class Trace:
     """Never changes once made, so threads may share it. `load` makes one from a file."""
 
     def __init__(self, path: Path, csv_chunks: Iterable[bytes]) -> None:
-        native = library.load()
         self.path = path
-        self.handle = ctypes.c_void_p()
-        library.check(native.at_trace_open(ctypes.byref(self.handle)))
-        # Not at exit, when another thread may still be replaying.
-        weakref.finalize(self, native.at_trace_close, self.handle).atexit = False
-        for chunk in csv_chunks:
-            library.check(native.at_trace_feed(self.handle, chunk, ctypes.c_uint64(len(chunk))))
-        self._view = _View()
-        library.check(native.at_trace_finish(self.handle, ctypes.byref(self._view)))
+        self._rows = Rows(csv_chunks)
+        self.handle, self._view = self._rows.handle, self._rows.view
 
         self.events: int = self._view.events  # Allocations and frees.
         self.rows: int = self._view.row_count
@@ -102,10 +73,7 @@ class Trace:
 
     def column(self, name: str) -> Any:
         """One of the columns of allocator/src/traces/trace.hpp, as a buffer that is not copied."""
-        element, count = _COLUMNS[name]
-        array = (element * getattr(self._view, count)).from_address(getattr(self._view, name) or 1)
-        array.owner = self
-        return array
+        return self._rows.column(name)
 
     @cached_property
     def step_seconds(self) -> list[float]:
@@ -122,7 +90,7 @@ class Trace:
         """Equal for traces that replay alike, however their files were saved."""
         stated = self.torch_version, self.card_bytes, self.recorded_reserved_bytes
         digest = hashlib.sha256(repr(stated).encode())
-        for name in _COLUMNS:
+        for name in COLUMNS:
             if name != "block_sources":
                 digest.update(self.column(name))
         return digest.hexdigest()

@@ -50,7 +50,7 @@ def test_a_healthy_job_has_no_finding_and_its_tensors_are_listed(tmp_path):
         ("lstm_varlen", {"fragmentation", "varying_peak"}),
         ("neox_1b4_full", {"fragmentation", "varying_peak"}),
         ("resnet_multiscale", {"fragmentation"}),
-        ("neox_410m_offload", {"fragmentation", "pending_frees"}),
+        ("neox_410m_offload", {"pending_frees"}),
     ],
 )
 def test_recorded_jobs(name, kinds):

@@ -63,6 +63,8 @@ MESSAGES = [
         "memory_limit",
         1,
     ),
+    (old("30.00 MiB", "440.00 MiB", "20.00 MiB", "30.00 MiB cached", "1.00 GiB"), "card_full", 0),
+    (new("20 MiB", "20 GiB", "2.00 GiB allowed; ", "1.97 GiB", "20 MiB"), "memory_limit", 0),
     (HOLES, "fragmentation", 0),
     (
         new("90.00 GiB", "20.00 GiB", "", "2.00 GiB", "1.00 GiB").replace("city", "cty"),
@@ -140,6 +142,7 @@ DECORATED = {
     "vllm": wrapped("ERROR 02-03 04:05:06 [core.py:12] "),
     "colours": HOLES.replace("15.00", "\x1b[1;36m15.00\x1b[0m"),
     "bar": "\r 10%|#   | 1/10 [00:01<00:09, 1it/s]" * 999 + HOLES,
+    "bar after": HOLES + " 10%|#   | 1/10 [00:01<00:09, 1it/s]",
     "json": json.dumps({"log": wrapped("")}),
     "ranks in between": wrapped("[rank1]: ", "\n[rank0]: loss 12.00 GiB free"),
     "caught before, bare after": f"{FULL}\nstep 2\n{HOLES}\nCUDA error: out of memory\n",
@@ -173,6 +176,7 @@ def test_a_message_is_found_wherever_the_pieces_of_a_long_log_end():
         ("slurmstepd: error: Detected 1 oom_kill event in StepId=1.0.", "host's"),
         (f"{START}more than 1EB memory.", "wrong size"),
         (f"{START}2.00 GiB. GPU 0 has a total capacity of 8.00 GiB", "lacks the free memory"),
+        (MESSAGES[1][0].partition("2.00 GiB ")[2], "lacks the request."),
     ],
 )
 def test_an_error_without_figures_says_why_it_cannot_tell(tmp_path, text, reason):

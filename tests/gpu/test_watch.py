@@ -70,7 +70,7 @@ def test_a_death_in_an_evaluation_is_traced_to_its_line(tmp_path, config):
 
     (tmp_path / "log.txt").write_text(done.stderr)
     pasted = api.diagnose(tmp_path / "log.txt")
-    assert [one.kind for one in pasted.findings] == ["memory_limit"]
+    assert pasted.findings[0].kind == "memory_limit"
     assert pasted.available_bytes == 2048 * MIB
 
 

@@ -69,7 +69,7 @@ class Cause(NamedTuple):
 def describe(at: Figures) -> str:
     text = (
         f"A request for {format_size(at.request_bytes)} failed while tensors held "
-        f"{format_size(at.live_bytes)} of a {format_size(at.card_bytes)} card."
+        f"{format_size(at.live_bytes)} of the card's {format_size(at.card_bytes)}."
     )
     if at.missing_bytes and at.allocator != ASYNC:
         return f"{text} The job missed by at least {format_size(at.missing_bytes)}."
@@ -110,9 +110,9 @@ def _unexplained(at: Figures) -> Cause:
 
 
 def _cap(at: Figures) -> Cause | None:
-    """Also where the job is just under its cap, and rounding takes it over."""
+    """Also where the tensors are under the cap, and holes or rounding take the job over it."""
     needed_bytes = at.needed_bytes if at.missing_bytes else at.reserved_bytes + at.request_bytes
-    if _holes(at) or not at.available_bytes < at.uncapped_bytes >= needed_bytes:
+    if not at.available_bytes < at.uncapped_bytes >= needed_bytes:
         return None
     return Cause(
         "memory_limit",
@@ -171,7 +171,8 @@ def _outside(at: Figures) -> Cause | None:
 
 
 def _holes(at: Figures) -> Cause | None:
-    if at.missing_bytes or at.holes_bytes < _NOTABLE_SHARE * at.available_bytes:
+    least_bytes = max(_NOTABLE_SHARE * at.available_bytes, _LEAST_SLACK_BYTES)
+    if at.missing_bytes or at.holes_bytes < least_bytes:
         return None
     search = "`autotune search` finds the smallest setting that keeps the job's speed."
     one_liner = (
@@ -199,13 +200,20 @@ def _full(at: Figures) -> Cause:
         f"The card is full: with the request, the job needs {format_size(at.needed_bytes)} of the "
         f"{format_size(at.available_bytes)} available."
     )
+    if at.outside_bytes > 2 * _NOTABLE_SHARE * at.card_bytes:
+        message += (
+            f" The other {format_size(at.outside_bytes)} is outside the allocator: CUDA's context, "
+            "a desktop or other processes."
+        )
     if at.missing_bytes:
-        message += " No allocator can make that fit."
+        message += " No allocator can make that fit." if at.allocator != ASYNC else ""
     elif at.holes_bytes >= at.request_bytes:
         message += (
             f" Another allocator might get past this request, but can win only "
             f"{format_size(at.holes_bytes)} ({at.holes_bytes / at.available_bytes:.1%})."
         )
+    else:
+        message += " What remains is lost to rounding, or kept by the driver."
     short_bytes = at.missing_bytes or at.request_bytes
     advice = HOLD_LESS + spill_advice(short_bytes, at.available_bytes, at.spill_limit_bytes)
     return Cause("card_full", message, advice, 0 if at.missing_bytes else at.holes_bytes)

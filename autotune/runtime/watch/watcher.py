@@ -142,12 +142,12 @@ class Watcher:
 
     def _report(self, failure: Failure) -> None:
         self._unsaved = None
-        first = cause.causes(failure.figures)[0]
+        causes = [f"{one.message}\n{one.next_step}" for one in cause.causes(failure.figures)]
         during = f", {DURING[failure.phase]}" if failure.phase else ""
         _say(
             f"rank {clock.rank(self._torch)} ran out of memory after step "
             f"{self._clock.counter.count:,}{during}, at {place(failure.stack)}.\n"
-            f"{cause.describe(failure.figures)}\n{first.message}\n{first.next_step}"
+            + "\n".join([cause.describe(failure.figures), *causes])
         )
         readings = self._meter.read()
         calls = readings.get(failure.device, Reading()).calls
