@@ -33,9 +33,16 @@ def rows(result: SearchResult) -> list[Row]:
     for key in sorted(unique, key=lambda key: key != winner):
         role, one = unique[key]
         name = short_name(one.config) if role == "finalist" else role
+        name = "today" if role == "current" and result.tuning else name
         seen[name] += 1
         made.append(Row(role, f"{name} ({seen[name]})".removesuffix(" (1)"), one, key == winner))
     return made
+
+
+def at_the_pick(result: SearchResult) -> list[Row]:
+    """The rows for the job with the winner's parameters, which the traces and replays are of."""
+    listed = rows(result)
+    return [row for row in listed if row.judged.parameters == listed[0].judged.parameters]
 
 
 def identity(config: str, parameters: Mapping[str, object]) -> str:

@@ -49,6 +49,7 @@ def measured(trace):
     """With markup in every text that a job can supply."""
     trial = {"name": "02-confirm", "purpose": "confirm", "config": "backend:pool"}
     twins = [judged(f"backend:pool,min_block:{n}KiB", 2 + n, 1.01, "larger") for n in (1, 2)]
+    twins[0]["peak_spilled_bytes"] = GIB
     return made_results.measured(
         name=MARKUP,
         command=MARKUP,
@@ -66,44 +67,67 @@ def written(folder, result, traces):
     return folder / REPORT
 
 
-def test_the_report_in_a_browser_at_both_widths(tmp_path, measured, trace):
+@pytest.fixture(scope="module")
+def page():
     chromium = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
     if not chromium:
         pytest.skip("needs Chromium on PATH")
-    address = written(tmp_path, measured, [trace]).as_uri()
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
-        page, requested, complaints = browser.new_page(), [], []
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("console", lambda message: complaints.append(message.text))
-        page.goto(address)
+        yield playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS).new_page()
 
-        assert (requested, complaints) == ([address], [])
-        assert page.locator("img, script, a").count() == 0
-        for section in ("verdict", "next", "trials", "diagnosis", "apply"):
-            assert MARKUP in page.inner_text(f"#{section}")
-        assert page.inner_text("h1") == "backend:vmm saves 7 GiB."
-        assert "joins scattered free pages" in page.inner_text("#verdict")
-        assert "fits, but slow" in page.inner_text("#verdict")
-        assert "page_size moves the peak by 512.0 MiB" in page.locator(".knob").first.inner_text()
-        assert "41%" not in page.inner_text("#knobs")
-        assert "Torch's default: 9.00" in page.text_content("#memory svg")
-        labels = page.locator("#measured-speed .wide text").all_text_contents()
-        assert {"Winner: vmm 16MiB", "pool", "pool (2)"} <= set(labels)
-        page.click("#speed summary")
-        assert "backend:pool" in page.inner_text("#speed details")
 
-        for width in (1280, 420):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") == width
-            assert page.evaluate(UNREADABLE) == []
-            assert page.locator("#next pre").bounding_box()["y"] < 400
-            assert "2.01 GiB" in page.inner_text("tr.won .peak")
-            assert "250.5 ms" in page.inner_text("tr.won .speed")
-            assert (
-                page.locator("svg:visible").count() == len(list(tmp_path.glob(f"{PLOTS}/*"))) == 4
-            )
-            assert all(bar.bounding_box()["width"] > 3 for bar in page.locator(".bar").all())
+def readable_widths(page):
+    for width in (1280, 420):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate(UNREADABLE) == []
+        assert page.locator("#next pre").bounding_box()["y"] < 400
+        yield width
+
+
+def test_the_report_in_a_browser_at_both_widths(tmp_path, page, measured, trace):
+    address, requested, complaints = written(tmp_path, measured, [trace]).as_uri(), [], []
+    page.on("request", lambda request: requested.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    page.goto(address)
+
+    assert (requested, complaints) == ([address], [])
+    assert page.locator("img, script, a").count() == 0
+    for section in ("verdict", "next", "trials", "diagnosis", "apply"):
+        assert MARKUP in page.inner_text(f"#{section}")
+    assert page.inner_text("h1") == "backend:vmm saves 7 GiB."
+    assert "joins scattered free pages" in page.inner_text("#verdict")
+    assert "fits, but slow" in page.inner_text("#verdict")
+    assert "page_size moves the peak by 512.0 MiB" in page.locator(".knob").first.inner_text()
+    assert "41%" not in page.inner_text("#knobs")
+    assert "Torch's default: 9.00" in page.text_content("#memory svg")
+    labels = page.locator("#measured-speed .wide text").all_text_contents()
+    assert {"Winner: vmm 16MiB", "pool", "pool (2)"} <= set(labels)
+    page.click("#speed summary")
+    assert "backend:pool" in page.inner_text("#speed details")
+
+    assert "1.00 GiB more in host memory" in page.inner_text("#verdict")
+
+    for _ in readable_widths(page):
+        assert "2.01 GiB" in page.inner_text("tr.won .peak")
+        assert "250.5 ms" in page.inner_text("tr.won .speed")
+        assert page.locator("svg:visible").count() == len(list(tmp_path.glob(f"{PLOTS}/*"))) == 4
+        assert all(bar.bounding_box()["width"] > 3 for bar in page.locator(".bar").all())
+
+
+def test_with_parameters_the_speed_up_the_command_and_the_points_lead(tmp_path, page):
+    page.goto(written(tmp_path, made_results.tuned(MARKUP), []).as_uri())
+    assert page.locator("img, script").count() == 0
+    assert page.inner_text("#next pre").endswith("--batch 8")
+    labels = set(page.locator("#parameters-front .wide text").all_text_contents())
+    assert labels > {"1", "2", "3", "The pick", "Today", "Does not fit", "Memory limit"}
+    assert "4" not in labels  # It ran out of memory, so it has no figures.
+    for _ in readable_widths(page):
+        pick, today, large, huge = page.locator("#points tr:not(.head)").all_inner_texts()
+        assert all(text in pick for text in ("The pick batch=8", "128.0", "2.50", "20.00 GiB"))
+        assert f"Today batch=4 flag={MARKUP}" in today
+        assert ("does not fit" in large, "29.00 GiB" in large, "GiB" in huge) == (True, True, False)
+        assert page.locator("#points").bounding_box()["y"] < 400
 
 
 def test_when_nothing_fits_the_limit_to_type_is_rounded_up(tmp_path, trace):
@@ -120,11 +144,13 @@ def test_when_nothing_fits_the_limit_to_type_is_rounded_up(tmp_path, trace):
         },
         memory_limit_bytes=100 * MIB,
         smallest_limit_bytes=int(14.022 * GIB),
+        spill_needed_bytes=int(13.921 * GIB),
         screened=[screened("backend:vmm", 1, None, oom=True)],
     )
     for traces in ([trace], []):
         page = written(tmp_path, result, traces).read_text()
         assert "memory_limit: 14.03 GiB" in page
+        assert "spill: 13.93 GiB" in page
         assert ">measured<" not in page
     assert not list(tmp_path.glob(f"{PLOTS}/*"))
 

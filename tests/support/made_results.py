@@ -53,3 +53,35 @@ def measured(winner="backend:vmm", **changes):
         "screened": [screened(winner, 2.01, 0.001), screened("backend:pool", 4, 0)],
     }
     return SearchResult.model_validate(content | changes)
+
+
+def point(batch, rate, needed_gib, outcome, flag=""):
+    figures = {"samples_per_second": rate, "step_seconds": rate and 32 / rate, "time_ratio": None}
+    return judged(configs.EXPANDABLE, needed_gib or 1, 1, outcome, **figures) | {
+        "parameters": {"batch": batch, "flag": flag},
+        "label": f"batch={batch} flag={flag}",
+        "samples_per_step": 32,
+        "needed_bytes": needed_gib and needed_gib * GIB,
+    }
+
+
+def tuned(flag="--checkpointing", **changes):
+    """A search over parameters, whose pick is 2.5 times as fast as today's point."""
+    today, pick = point(4, 51.2, 13, "baseline", flag), point(8, 128, 20, "accepted")
+    large, huge = point(16, 140, 29, "oom"), point(32, None, None, "oom")
+    headline = "2.50 times as fast as today (2.40 to 2.60), with batch=8."
+    result = measured(verdict={"kind": "bundled", "headline": headline}).model_dump()
+    for one in (result["best"], *result["finalists"], *filter(None, result["baselines"].values())):
+        one["parameters"] = pick["parameters"]
+    result["baselines"]["current"] = today
+    result["apply"]["parameters"] = pick["parameters"]
+    result["apply"]["commands"] = ["source best.sh && python train.py --batch 8"]
+    result["tuning"] = {
+        "speedup": {"estimate": 2.5, "low": 2.4, "high": 2.6},
+        "points": [large, pick, today, huge],
+        "front": [today, pick, large],
+        "largest": pick,
+        "limit_bytes": 24 * GIB,
+        "points_in_all": 12,
+    }
+    return SearchResult.model_validate(result | changes)

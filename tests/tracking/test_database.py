@@ -37,7 +37,7 @@ def no_team_server(monkeypatch):
 def uri(tmp_path):
     if tuple(map(int, metadata.version("mlflow-skinny").split(".")[:2])) < (3, 18):
         pytest.skip("the first release wrote its databases with MLflow 3.18")
-    folder = shutil.copytree(STORED, tmp_path / "données 100% #1")
+    folder = shutil.copytree(STORED, tmp_path / "données 100% #1?")
     with closing(sqlite3.connect(folder / "mlflow.db")) as database:
         database.executescript(lzma.decompress((STORED / "mlflow.sql.xz").read_bytes()).decode())
     return choose_uri(None, folder)
@@ -56,6 +56,17 @@ def publish(folder, uri, result, search_id="new", job_text=""):
 def children(client, result):
     query = f"tags.mlflow.parentRunId = '{result.mlflow.run_id}'"
     return client.search_runs([result.mlflow.experiment_id], query)
+
+
+def assert_carries_parameters(client, result):
+    search = client.get_run(result.mlflow.run_id).data
+    assert [search.metrics[f"speedup{end}"] for end in ("_low", "", "_high")] == [2.4, 2.5, 2.6]
+    assert search.tags["best.job.batch"] == "8"
+    note = search.tags["mlflow.note.content"]
+    assert "\n    source best.sh && python train.py --batch 8\n" in note
+    assert "| batch=16 flag= | 29.00 GiB (predicted) | 228.6 ms, 140.0 samples/s" in note
+    params = {run.info.run_name: run.data.params for run in children(client, result)}
+    assert [params[name]["job.batch"] for name in ("today", "winner: vmm")] == ["4", "8"]
 
 
 def test_a_database_of_the_first_release_exports_and_takes_new_searches(tmp_path, uri, capsys):
@@ -93,7 +104,8 @@ def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_
     text = "experiment: /Users/team/memory\ntags: {team: speech}\n"
     with client_of(uri) as client:
         client.delete_experiment(client.create_experiment("/Users/team/memory"))
-        first = publish(tmp_path, uri, made_results.measured(PAGES[0]), job_text=text)
+        first = publish(tmp_path, uri, made_results.tuned(), job_text=text)
+        assert_carries_parameters(client, first)
         result = made_results.measured(screened=replays, warnings=["Unseeded <b>"])
         publish(tmp_path, uri, result, job_text=text)
         runs, parent = children(client, result), client.get_run(first.mlflow.run_id).data
@@ -115,6 +127,7 @@ def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_
 
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     assert parent.tags["mlflow.source.git.commit"] == commit
+    assert "best.job.batch" not in parent.tags
     assert (parent.tags["best.page_size"], parent.metrics["step_seconds"]) == ("16MiB", 0.2505)
     top, warning, *_ = parent.tags["mlflow.note.content"].split("\n\n")
     assert "250.5 ms" in top

@@ -72,6 +72,8 @@ def metrics(figures: Mapping[str, object]) -> dict[str, float]:
         derived["peak_reserved_gib"] = round(reserved / 2**30, 3)
         if requested := known.get("peak_requested_bytes"):
             derived["efficiency_percent"] = round(100 * requested / reserved, 3)
+    if needed := known.get("needed_bytes"):
+        derived["needed_gib"] = round(needed / 2**30, 3)
     if seconds := known.get("step_seconds"):
         derived["steps_per_second"] = 1 / seconds
     return derived | known

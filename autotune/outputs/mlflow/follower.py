@@ -29,6 +29,7 @@ from autotune.traces import Trace
 from autotune.trials.secrets import redact
 
 _RESULT = "result.json"
+_SHARED_FIGURES = {"step_seconds", "samples_per_second", "needed_bytes"}
 _PROGRESS_EVERY_SECONDS = 5
 _PATIENCE_ON_INTERRUPT_SECONDS = 5
 
@@ -123,14 +124,15 @@ class MlflowFollower(Follower):
 
     def _with_speeds(self, result: SearchResult) -> Iterable[Entry]:
         """A timed run shows its setting's one speed. Its own step times are in its series."""
-        speeds = {
-            settings.identity(one.config, one.parameters): one.step_seconds
-            for one in result.candidates()
-        }
+        points = result.tuning.points if result.tuning else []
+        judged = {settings.identity(c.config, c.parameters): c for c in result.candidates()}
         for trial in result.trials:
-            seconds = speeds.get(settings.identity(trial.config, trial.parameters))
-            if trial.step_seconds and seconds and (entry := self._entries.get(trial.name)):
-                yield replace(entry, metrics=entry.metrics | metrics({"step_seconds": seconds}))
+            one = judged.get(settings.identity(trial.config, trial.parameters))
+            if trial.purpose == "survey":
+                one = next((point for point in points if point.parameters == trial.parameters), one)
+            if trial.step_seconds and one and (entry := self._entries.get(trial.name)):
+                figures = one.model_dump(include=_SHARED_FIGURES)
+                yield replace(entry, metrics=entry.metrics | metrics(figures))
 
     def _send(self, entries: Iterable[Entry]) -> None:
         assert self._courier, "the journal starts with Began"

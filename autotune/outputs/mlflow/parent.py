@@ -4,18 +4,28 @@ from __future__ import annotations
 
 import getpass
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from textwrap import indent
 
 from autotune.configs import Config
 from autotune.jobfile import Job
-from autotune.model.result import Judged, SearchResult
+from autotune.model.result import Judged, SearchResult, Tuning
 from autotune.outputs import settings
 from autotune.outputs.mlflow.columns import job_params, metrics
 from autotune.outputs.mlflow.entries import NOTE, PARENT, Entry, as_markdown
 from autotune.outputs.mlflow.mirror import WINNER_PREFIX
 from autotune.units import format_size
+
+_POINT_NOTES = {
+    "accepted": "**the pick**",
+    "baseline": "today",
+    "oom": "does not fit",
+    "wrong_loss": "loss not finite",
+    "failed": "failed",
+}
 
 
 def origin(job: Job) -> dict[str, str]:
@@ -53,6 +63,8 @@ def concluded(entry: Entry, result: SearchResult, at: float) -> Entry:
         figures = best.model_dump() | figures
         if ratio := best.time_ratio:
             figures |= {"measured_slowdown": ratio.estimate - 1}
+    if result.tuning and (gain := result.tuning.speedup):
+        figures |= {"speedup": gain.estimate, "speedup_low": gain.low, "speedup_high": gain.high}
     facts = {"device": result.device_name, "torch": result.torch_version}
     params = entry.params | {name: value for name, value in facts.items() if value}
     return replace(
@@ -66,22 +78,38 @@ def _description(result: SearchResult) -> str:
     alarm = f"\N{WARNING SIGN} {count} warning{'s' * (count > 1)} below. " if count else ""
     lines = [f"{alarm}**{as_markdown(result.verdict.headline)}**"]
     if best := result.best:
-        chosen = [settings.spell(best.parameters), *best.config.split(",")]
-        lines[0] += as_markdown(
-            f" Step: {_speed(best)}. Winner: {', '.join(filter(None, chosen))}."
-        )
+        knobs = best.config.replace(",", ", ")
+        lines[0] += as_markdown(f" Winner: {knobs}. Step: {_speed(best)}.")
     lines += [f"**Warning:** {as_markdown(warning)}" for warning in result.warnings]
-    table = ["| Setting | Peak reserved | Step time |", "|---|---|---|"]
-    for row in settings.rows(result):
+    if result.apply:
+        lines += [f"To apply it:\n\n{indent(line, '    ')}" for line in result.apply.commands[:1]]
+    if result.tuning:
+        lines.append("\n".join(_points(result.tuning)))
+    if not result.tuning or result.screened:
+        lines.append("\n".join(_settings(result)))
+    lines.append("\n".join(f"- {as_markdown(detail)}" for detail in result.verdict.details))
+    lines.append("The report, its plots and the export are under Artifacts.")
+    return "\n\n".join(lines)
+
+
+def _settings(result: SearchResult) -> Iterator[str]:
+    yield "| Setting | Peak reserved | Step time |\n|---|---|---|"
+    for row in settings.at_the_pick(result):
         one = row.judged
         size = "does not fit" if one.outcome == "oom" else "not known"
         if one.peak_reserved_bytes:
             size = f"{format_size(one.peak_reserved_bytes)} ({one.evidence})"
-        table.append(f"| {'**winner** ' * row.won}{row.name} | {size} | {_speed(one)} |")
-    lines.append("\n".join(table))
-    lines.append("\n".join(f"- {as_markdown(detail)}" for detail in result.verdict.details))
-    lines.append("The report, its plots and the export are under Artifacts.")
-    return "\n\n".join(lines)
+        if one.peak_spilled_bytes:
+            size += f", and {format_size(one.peak_spilled_bytes)} in host memory"
+        yield f"| {'**winner** ' * row.won}{row.name} | {size} | {_speed(one)} |"
+
+
+def _points(tuning: Tuning) -> Iterator[str]:
+    yield "| Job parameters | Memory needed | Step time | |\n|---|---|---|---|"
+    for one in tuning.points:
+        size = f"{format_size(one.needed_bytes)} (predicted)" if one.needed_bytes else "not known"
+        label = as_markdown(one.label.replace("`", "'"))  # A table's `|` cannot stand in code.
+        yield f"| {label} | {size} | {_speed(one)} | {_POINT_NOTES.get(one.outcome, '')} |"
 
 
 def _speed(one: Judged) -> str:

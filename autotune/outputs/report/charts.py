@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from autotune.configs import DEFAULT, Config
 from autotune.model.result import Screened, SearchResult
 from autotune.outputs import settings
-from autotune.outputs.report.drawing import GUIDE, Chart, Look, looks, new_axes, unit_for
+from autotune.outputs.report.drawing import GUIDE, Chart, looks, new_axes, unit_for
 from autotune.replay import TimelinePoint, replay
 from autotune.traces import Trace
 from autotune.units import format_size
@@ -30,7 +30,7 @@ def timeline(result: SearchResult, trace: Trace) -> Chart | None:
     label = f"Live tensors: {format_size(trace.peak_requested_bytes)}"
     axes.fill_between(_position(trace, rows), live_bytes / unit_bytes, color="#cbd5e1", label=label)
     limit_bytes = result.memory_limit_bytes
-    for row, look in _at_the_winners_point(result):
+    for row, look in looks(settings.at_the_pick(result)):
         config = Config(row.judged.config)
         if not config.replayable or (row.role == "finalist" and not row.won):
             continue
@@ -68,7 +68,7 @@ def predicted(result: SearchResult, fitting: Sequence[Screened]) -> Chart | None
     axes.plot(*dots, ".", label="A replayed setting", color="#94a3b8", alpha=0.6, mew=0, ms=8)
     front = places(*settings.pareto_front(timed.values()))
     axes.step(*front, ".-", where="post", color="#111827", linewidth=1, label="Best trade-offs")
-    for row, look in _at_the_winners_point(result):
+    for row, look in looks(settings.at_the_pick(result)):
         if row.judged.config in timed:
             look.mark(axes, *places(timed[row.judged.config])[:, 0])
     axes.axvline(100 * result.max_slowdown, label="Slowdown allowed", **GUIDE)
@@ -84,7 +84,7 @@ def predicted(result: SearchResult, fitting: Sequence[Screened]) -> Chart | None
 def measured(result: SearchResult) -> Chart | None:
     timed = [
         (ratio, size_bytes, look)
-        for row, look in _at_the_winners_point(result)
+        for row, look in looks(settings.at_the_pick(result))
         if (ratio := row.judged.time_ratio) and (size_bytes := row.judged.peak_reserved_bytes)
     ]
     if len(timed) < 2:
@@ -104,13 +104,6 @@ def measured(result: SearchResult) -> Chart | None:
 
 def waste_percent(replayed: Screened) -> float:
     return 100 * max(replayed.peak_reserved_bytes / max(replayed.peak_requested_bytes, 1) - 1, 0)
-
-
-def _at_the_winners_point(result: SearchResult) -> list[tuple[settings.Row, Look]]:
-    """The traces and replays are of the job with the winner's parameters."""
-    pairs = looks(settings.rows(result))
-    point = pairs[0][0].judged.parameters
-    return [(row, look) for row, look in pairs if row.judged.parameters == point]
 
 
 def _position(trace: Trace, rows: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from autotune.files import write_atomic
 from autotune.model.journal import Follower
 from autotune.model.result import KnobEffect, KnobValue, SearchResult
 from autotune.outputs import settings
-from autotune.outputs.report import charts, coordinates, drawing, words
+from autotune.outputs.report import charts, coordinates, drawing, points, words
 from autotune.traces import Trace
 
 REPORT = "report.html"
@@ -36,6 +36,7 @@ class ReportFollower(Follower):
     def finish(self, result: SearchResult, traces: Sequence[Trace]) -> None:
         fitting = settings.fitting(result, traces)
         drawn = {
+            "parameters-front": points.front(result),
             "memory-over-time": charts.timeline(result, traces[0]) if traces else None,
             "measured-speed": charts.measured(result),
             "pareto-front": charts.predicted(result, fitting),
@@ -49,7 +50,8 @@ class ReportFollower(Follower):
                 picture.unlink(missing_ok=True)
         page = _template().render(
             result=result,
-            rows=settings.rows(result),
+            rows=settings.at_the_pick(result),
+            points=points.rows(result),
             charts=drawn,
             fitting=fitting,
             front=settings.pareto_front(fitting),

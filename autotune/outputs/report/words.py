@@ -62,6 +62,14 @@ def _seconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
+def _rate(per_second: float | None) -> str:
+    return f"{per_second:,.{1 if per_second >= 10 else 2}f}" if per_second else _MISSING
+
+
+def _times(ratio: float | None) -> str:
+    return f"{ratio:.2f}\N{MULTIPLICATION SIGN}" if ratio else _MISSING
+
+
 def _config(text: str) -> Markup:
     """As code that may wrap after each comma."""
     return Markup("<code>{}</code>").format(Markup(",<wbr>").join(text.split(",")))
@@ -85,6 +93,8 @@ FILTERS: dict[str, Callable[..., object]] = {
     "change": _change,
     "percent": _percent,
     "seconds": _seconds,
+    "rate": _rate,
+    "times": _times,
     "prose": _prose,
     "config": _config,
     "knob_help": _knob_help,
