@@ -42,6 +42,10 @@ def switch(on: bool) -> None:
         watcher.current.recent.keep() if on else watcher.current.recent.stop()
 
 
+def in_rounds(times: list[float]) -> list[list[float]]:
+    return [times[at : at + len(ORDER)] for at in range(0, len(times), len(ORDER))]
+
+
 def time_steps(job: str, seconds: float) -> dict[str, Any]:
     times: list[float] = []
     marks: list[tuple[float, int]] = []
@@ -61,8 +65,7 @@ def time_steps(job: str, seconds: float) -> dict[str, Any]:
     sys.argv = ["train.py", "--steps", "1000000"]
     with register_optimizer_step_post_hook(on_step), contextlib.suppress(Enough):
         runpy.run_path(str(JOBS / job / "train.py"), run_name="__main__")
-    rounds = [times[at : at + len(ORDER)] for at in range(0, len(times), len(ORDER))]
-    shares = [(a + d) / (b + c) - 1 for a, b, c, d in rounds]
+    shares = [(a + d) / (b + c) - 1 for a, b, c, d in in_rounds(times)]
     return {
         "job": job,
         "steps": len(times),
@@ -75,18 +78,15 @@ def time_steps(job: str, seconds: float) -> dict[str, Any]:
 
 
 def added_seconds(action: Any, count: int) -> float:
-    """For one call, once the ring of the history is full."""
-    best = {}
-    for on in (True, False):
+    """For one call. On and off take turns, so that a change in the host's speed cancels."""
+    seconds = []
+    for on in ORDER * 5:
         switch(on)
-        times = []
-        for _ in range(9):
-            started = time.perf_counter()
-            for _ in range(count):
-                action()
-            times.append((time.perf_counter() - started) / count)
-        best[on] = statistics.median(times[4:])
-    return best[True] - best[False]
+        started = time.perf_counter()
+        for _ in range(count):
+            action()
+        seconds.append((time.perf_counter() - started) / count)
+    return statistics.median((a + d - b - c) / 2 for a, b, c, d in in_rounds(seconds))
 
 
 def main() -> None:
@@ -97,7 +97,8 @@ def main() -> None:
             results.append(time_steps(job, float(seconds or 10)))
         gc.collect()
         torch.cuda.empty_cache()
-    each_allocation = added_seconds(lambda: torch.empty(1024, device="cuda"), 20_000)
+    # So many that the ring of the history fills.
+    each_allocation = added_seconds(lambda: torch.empty(1024, device="cuda"), 100_000)
     each_step = added_seconds(mark_step, 200)
     for result in results:
         added_ms = (each_allocation * result["allocations_per_step"] + each_step) * 1e3

@@ -9,6 +9,7 @@ number in the variable TEST_NODE.
 """
 
 import contextlib
+import inspect
 import json
 import os
 import subprocess
@@ -61,7 +62,8 @@ def _host(nodes, folder, client_port):
     Path(folder, "ray").mkdir()  # Ray leaves its address there.
     small = {"object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1", "num_gpus": 0}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-    cluster = Cluster(enable_token_auth=False)
+    options = inspect.signature(Cluster).parameters  # Newer releases default to a token.
+    cluster = Cluster(**{"enable_token_auth": False} if "enable_token_auth" in options else {})
     try:
         cluster.add_node(
             num_cpus=0,

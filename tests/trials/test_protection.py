@@ -147,14 +147,13 @@ print(run_trial(TrialSpec.model_validate_json(sys.argv[1]), pathlib.Path(sys.arg
 def test_a_machine_without_protection_says_so_and_refuses_checkpoints(tmp_path, monkeypatch):
     use(monkeypatch, "none")
     write(tmp_path, {"job/train.py": "", "model/w.safetensors": "", "out/checkpoint-5/a": ""})
-    spec = make_spec(tmp_path / "job", "touch ran --model ../model", writable=[])
+    spec = make_spec(tmp_path / "job", "train --model ../model", writable=[])
     assert f"changing files in {tmp_path}/job." in protection.check(spec, {})
 
     spec.command += " --output_dir ../out"
     with pytest.raises(BadInput, match=r"out/checkpoint-5.*`writable`"):
         protection.check(spec, {})
-    assert run_trial(spec, tmp_path).failure.kind == "write_denied"
-    assert not (tmp_path / "job/ran").exists()
+    assert protection.check(spec, {}, began_at=1.0), "an earlier trial's is no reason to refuse"
 
     spec.writable = ["../out"]
     assert protection.check(spec, {})

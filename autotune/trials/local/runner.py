@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from autotune.errors import BadInput
-from autotune.model.failure import Failure
 from autotune.model.runs import TrialResult, TrialSpec
 from autotune.trials import machine, protection, secrets
 from autotune.trials.local import environment, finished, outcome
@@ -58,10 +56,7 @@ def _run(
     control: Control | None,
     meeting: Meeting | None,
 ) -> Finished:
-    try:
-        shield = protection.raise_shield(spec, base_env, scratch)
-    except BadInput as refusal:
-        return finished.failed(spec, Failure.of("write_denied", str(refusal)))
+    shield = protection.raise_shield(spec, base_env, scratch)
     gpus = machine.visible_gpus(base_env) if spec.gpus else []
     occupants = machine.occupants(gpus)
     argv = environment.command_line(spec, scratch)

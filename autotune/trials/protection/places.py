@@ -38,12 +38,12 @@ class Places:
     writable: list[Path]
     unsearched: list[Path]  # Too large for every link in them to be found.
 
-    def checkpoint(self) -> Path | None:
-        """Some file among the outputs that looks like one."""
+    def checkpoint(self, before: float) -> Path | None:
+        """Some file among the outputs that looks like one, and is older than this Unix time."""
         files = (path for path in self.outputs if os.path.isfile(path))
         entries = (Path(e.path) for path in self.outputs for e in _walk(path, self.writable))
         found = (path for path in itertools.chain(files, entries) if _CHECKPOINT.search(path.name))
-        return next(found, None)
+        return next((path for path in found if path.lstat().st_mtime < before), None)
 
 
 def find(spec: TrialSpec, env: Mapping[str, str]) -> Places:

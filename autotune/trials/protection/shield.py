@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -61,11 +62,20 @@ class Shield:
                 shutil.copytree(made, path, symlinks=True, dirs_exist_ok=True)
 
 
-def check(spec: TrialSpec, env: Mapping[str, str]) -> str:
-    """What to tell the user before the first run. Raises BadInput if no trial should run."""
+def check(spec: TrialSpec, env: Mapping[str, str], began_at: float = math.inf) -> str:
+    """What to tell the user before a command first runs. Raises BadInput if it should not.
+
+    Files that are newer than the Unix time `began_at` were left by earlier trials.
+    """
     found = places.find(spec, env)
     if found.guarded and best_method() == "none":
-        _refuse_if_checkpoints(found)
+        if checkpoint := found.checkpoint(began_at):
+            raise BadInput(
+                f"A trial could overwrite the checkpoint {checkpoint}, and this machine allows "
+                "neither an overlay mount nor Landlock to prevent that. Search in a copy of the "
+                "job that has no checkpoints and send its output to {trial_dir}, or list the path "
+                "under `writable`."
+            )
         return (
             "This machine allows neither an overlay mount nor Landlock, so nothing stops a trial "
             f"from changing files in {', '.join(map(str, found.outputs or found.guarded))}."
@@ -85,7 +95,6 @@ def raise_shield(spec: TrialSpec, env: Mapping[str, str], scratch: Path) -> Shie
     caches = [path for path in caches if path not in found.guarded]
     open_paths = [scratch.resolve(), *found.writable, *caches]
     if method == "none":
-        _refuse_if_checkpoints(found)
         shield.guarded = []
     elif method != "landlock":
         overlays = Overlays(found.around, open_paths, scratch / "layers")
@@ -143,12 +152,3 @@ def _caches(env: Mapping[str, str]) -> list[Path]:
 def _is_cache(name: str, value: str) -> bool:
     is_named_so = "CACHE" in name or name in ("HF_HOME", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
     return is_named_so and value.startswith("/") and os.path.isdir(value)  # noqa: PTH112
-
-
-def _refuse_if_checkpoints(found: places.Places) -> None:
-    if checkpoint := found.checkpoint():
-        raise BadInput(
-            f"A trial could overwrite the checkpoint {checkpoint}, and this machine allows neither "
-            "an overlay mount nor Landlock to prevent that. Search in a copy of the job that has "
-            "no checkpoints and send its output to {trial_dir}, or list the path under `writable`."
-        )

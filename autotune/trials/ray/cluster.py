@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Cluster:
         self._idle: list[Crew] = []
         self._running: dict[Crew, _Batch] = {}
         self._has_folder = not address
+        self._began_at = time.time()
         self.sent: Path | None = None  # The folder that went to the nodes, if they lacked it.
         self.device_name = ""
         self.slots = 0
@@ -67,9 +69,11 @@ class Cluster:
     def check(self, spec: TrialSpec) -> str:
         """Warns of files that the nodes cannot protect. Raises BadInput if no trial should run."""
         if not self._address:
-            return protection.check(spec, os.environ)
+            return protection.check(spec, os.environ, self._began_at)
         self._provide_folder(spec)
-        answers = ray_nodes.ask_each(self._nodes, worker.check_protection, spec, self.sent)
+        answers = ray_nodes.ask_each(
+            self._nodes, worker.check_protection, spec, self.sent, self._began_at
+        )
         if refusal := next((each for each in answers if isinstance(each, BadInput)), None):
             raise refusal
         return " ".join(dict.fromkeys(filter(None, answers)))

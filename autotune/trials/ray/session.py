@@ -79,7 +79,9 @@ def without_api_server() -> AbstractContextManager[object]:
     from ray._private.node import Node
 
     if not hasattr(Node, "start_api_server"):
-        raise JobBroken("this version of Ray cannot be kept off the network. Install Ray 2.61.")
+        raise JobBroken(
+            "this version of Ray cannot be kept off the network. Install Ray 2.55 to 2.61."
+        )
     return patch.object(Node, "start_api_server", lambda *_, **__: None)
 
 

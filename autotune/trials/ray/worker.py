@@ -23,10 +23,11 @@ def describe_node() -> tuple[str, str]:
     return autotune.__version__, " + ".join(names)
 
 
-def check_protection(spec: TrialSpec, sent: Path | None) -> str | BadInput:
+def check_protection(spec: TrialSpec, sent: Path | None, began_at: float) -> str | BadInput:
     """An error is returned, since Ray would wrap it in one of its own."""
     try:
-        return protection.check(sending.as_received(spec, sent), environment.without_ray())
+        own = sending.as_received(spec, sent)
+        return protection.check(own, environment.without_ray(), began_at)
     except BadInput as error:
         return error
 
