@@ -24,7 +24,7 @@ class Card:
         self.available_bytes = available_bytes = capacity_bytes or trace.available_bytes
         self.needed_bytes = max(lifetimes.peak_live_bytes, trace.needed_at_failure_bytes)
         self.missing_bytes = available_bytes and max(self.needed_bytes - available_bytes, 0)
-        self.config = _recorded_config(trace)
+        self.config = recorded_config(trace)
         self.recorded = self._replay(self.config)
 
         requested_bytes = trace.peak_requested_bytes
@@ -67,7 +67,7 @@ class Card:
         return not self.available_bytes or result.peak_reserved_bytes <= self.available_bytes
 
 
-def _recorded_config(trace: Trace) -> configs.Config:
+def recorded_config(trace: Trace) -> configs.Config:
     """The setting of the recorded run, or torch's default where that cannot be replayed."""
     try:
         config = configs.parse(trace.metadata.get("config", ""))

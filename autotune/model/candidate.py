@@ -27,6 +27,10 @@ class Candidate:
     def bundled(self) -> bool:
         return self.config.bundled
 
+    @cached_property
+    def spill_bytes(self) -> int:
+        return self.config.spill_bytes
+
     @property
     def text(self) -> str:
         return self.config.text

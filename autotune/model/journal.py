@@ -77,6 +77,15 @@ class Observation(_Run):
         return bool(self.result.failure and self.result.failure.kind == "oom")
 
     @property
+    def caught_oom(self) -> bool:
+        """A request failed, and the job went on."""
+        return self.ok and any(rank.ooms for rank in self.result.ranks)
+
+    @property
+    def peak_spilled_bytes(self) -> int:
+        return max((rank.peak_spilled_bytes for rank in self.result.ranks), default=0)
+
+    @property
     def peak_requested_bytes(self) -> int:
         return max((rank.peak_requested_bytes for rank in self.result.ranks), default=0)
 

@@ -17,7 +17,7 @@ from autotune.outputs import export
 from autotune.outputs import followers as outputs
 from autotune.outputs import mlflow as tracking
 from autotune.outputs.progress import ProgressLines
-from autotune.search import recording, tuning
+from autotune.search import recording, spilling, tuning
 from autotune.search.explain.summary import summarise
 from autotune.search.present import Present
 from autotune.search.session import Session, SetupChanged
@@ -84,6 +84,8 @@ def run_search(
         )
     uri = tracking_uri_of(out, tracking_uri)
     gpus = machine.local_gpus() if mode == "measure" and not ray_address else []
+    if gpus:
+        spilling.check_this_machine(job)
     marks = fingerprint.of(job, trace.digest if trace else None, gpus, Present.of(job).kept)
     make_cluster = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
 

@@ -10,6 +10,7 @@ from autotune.errors import BadInput
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.result import Purpose
+from autotune.search import spilling
 from autotune.search.propose.orders import Order
 from autotune.search.session import Session
 from autotune.search.store.folder import TRACES
@@ -44,15 +45,18 @@ class Recorded:
 
 
 def record(session: Session, parameters: Parameters) -> Recorded:
-    """Under torch's default, and again under expandable segments if that does not fit."""
+    """Under torch's default, and while that does not fit, expandable segments and `spill`."""
     runs = session.journal.observations(parameters)
     attempts = [run for run in runs if run.purpose == "survey" and run.ok][:1]
     if not attempts:
         attempts = [once(session, "record", Candidate(Config(DEFAULT), parameters))]
         if attempts[0].result.status not in ("ok", "oom"):
             raise session.broken(attempts[0], "The command does not work.")
-        if not attempts[0].ok and session.job.budget.trials > 1:
-            attempts.append(once(session, "record", Candidate(Config(EXPANDABLE), parameters)))
+        frugal = [Config(EXPANDABLE)]
+        frugal += [spilling.plainest(session.job.spill)] if session.job.spill else []
+        for config in frugal[: session.job.budget.trials - 1]:
+            if not any(run.ok for run in attempts):
+                attempts.append(once(session, "record", Candidate(config, parameters)))
     for run in reversed(attempts):
         problem = next(filter(None, (rank.trace_problem for rank in run.result.ranks)), None)
         if run.result.status in ("ok", "oom") and not problem and (found := session.traces_of(run)):

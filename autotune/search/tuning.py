@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+from autotune.configs import Config
 from autotune.diagnosis import Diagnosis, diagnose
 from autotune.model.candidate import Parameters
 from autotune.model.journal import Observation
@@ -13,8 +14,9 @@ from autotune.search import planning, recording
 from autotune.search.explain.applying import exported_variables
 from autotune.search.judge import prediction
 from autotune.search.judge.plan import Plan
-from autotune.search.judge.rule import Decision
+from autotune.search.judge.rule import OPEN, Decision
 from autotune.search.judge.standing import Standing
+from autotune.search.propose import finalists
 from autotune.search.propose.orders import Batches, Order
 from autotune.search.propose.sampler import GpuStudy
 from autotune.search.propose.schedule import Schedule
@@ -37,27 +39,40 @@ class Finding:
     warnings: list[str] = field(default_factory=list)
 
 
-def predict(session: Session, recorded: Recorded, parameters: Parameters = ()) -> Finding:
+def predict(
+    session: Session,
+    recorded: Recorded,
+    parameters: Parameters = (),
+    incumbent: Config | None = None,
+) -> Finding:
     diagnosis = diagnose(recorded.traces[0], None, session.job.memory_limit)
     for finding in diagnosis.findings:
         if finding.kind in _URGENT:
             session.say(finding.message)
-    screen = planning.screen(session, recorded, parameters)
+    screen = planning.screen(session, recorded, parameters, incumbent or session.present.config)
     runs = session.journal.observations(parameters)
     failed = [run.candidate for run in runs if run.ran_out and not run.in_turn]
     return Finding(recorded, screen, diagnosis, prediction.decide(screen.plan, failed))
 
 
-def tune(session: Session, parameters: Parameters = ()) -> Finding:
-    """On the GPU. It sees only the runs of this point, and takes up those that the journal has."""
+def tune(session: Session, parameters: Parameters = (), incumbent: Config | None = None) -> Finding:
+    """On the GPU. It sees only the runs of this point, and takes up those that the journal has.
+
+    `incumbent` needs no proof of its speed. By default that is the user's present setting.
+    """
     recorded = recording.record(session, parameters)
-    found = predict(session, recorded, parameters)
+    found = predict(session, recorded, parameters, incumbent)
     plan = found.screen.plan
     if session.job.budget.trials < FEWEST_TRIALS:
         found.warnings.append(f"Confirming on the GPU needs `budget.trials` of {FEWEST_TRIALS}.")
         return found
     _inspect(session, found, parameters)
     standing = _confirm(session, plan, parameters)
+    if plan.spill_bytes and standing.catches_ooms:  # Only now seen, so start over without `spill`.
+        return tune(session, parameters, incumbent)
+    if standing.references and not standing.sizes_itself:
+        waiting = finalists.replayed(standing, standing.sizes(*OPEN), ())
+        standing = Standing(plan, standing.runs, waiting[:1])
     decision = standing.decide()
     has_run = any(run.purpose in ("confirm", "final") for run in standing.runs)
     if not has_run and found.decision.winner and session.runs_left() <= 1:
@@ -87,6 +102,8 @@ def _confirm(session: Session, plan: Plan, parameters: Parameters) -> Standing:
     study = GpuStudy(session.studies, plan, session.journal.observations(parameters))
     while True:
         standing = now()
+        if plan.spill_bytes and standing.catches_ooms:
+            return standing
         left = session.runs_left() - 1  # One is held back for the final run.
         batches = Schedule(standing, left, study.propose, lambda: session.slots).next_batches()
         if not (batches := batches or _checks(session, standing)):

@@ -237,7 +237,9 @@ def test_a_job_that_sizes_itself_gets_no_claim_of_speed(search, trace):
     assert (result.sizes_itself, result.best.config) == (True, DEFAULT)
     assert "sizes itself" in result.verdict.headline
     assert not any(c.step_seconds or c.time_ratio for c in result.candidates())
-    assert not any("%" in line for line in result.verdict.details)
+    assert not any(
+        "measured peak" in line or "less than" in line for line in result.verdict.details
+    )
 
 
 def test_an_option_that_the_jobs_torch_lacks_is_refused_after_recording(search, tmp_path):
@@ -274,6 +276,15 @@ def test_the_budget_counts_every_run(search, trace, trials):
     result = search(gpu, f"budget: {{trials: {trials}}}\n")
     assert len(gpu.specs) <= trials
     assert result.evidence == result.best.evidence == ("measured" if trials > 4 else "predicted")
+
+
+def test_a_smaller_setting_that_the_budget_left_untimed_is_named(search, trace):
+    smallest = search(Simulated(trace)).best.config
+    gpu = Simulated(trace, slower(smallest, 1.03))
+    result = search(gpu, "budget: {trials: 5}\n", fresh=True)
+    (waiting,) = (c for c in result.finalists if c.outcome == "undecided")
+    assert (result.verdict.kind, waiting.runs, waiting.runs_to_settle) == ("cannot_tell", 0, 3)
+    assert search(gpu, "budget: {trials: 9}\n").verdict.kind == "bundled"
 
 
 def test_a_cluster_s_workers_give_the_prices(search, trace):

@@ -1,23 +1,19 @@
 """Searches from a trace alone."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from stand_in_gpu import MIB, Simulated
+from stand_in_gpu import MIB, Simulated, state
 
 from autotune import configs, replay, traces
 from autotune.configs import DEFAULT, EXPANDABLE
 from autotune.errors import BadInput, JobBroken
 
 GIB = 1024 * MIB
+FORMATS = Path(__file__).parents[1] / "data/formats"
 LSTM = Path(__file__).parents[2] / "jobs/lstm/trace.csv.xz"
-
-
-def state(trace, **facts):
-    header, *rows = trace.read_text().splitlines()
-    stated = [f"m,,,,,{key}={value}" for key, value in facts.items()]
-    trace.write_text("\n".join((f"{header},note", *stated, *(f"{row}," for row in rows), "")))
 
 
 def test_every_figure_is_predicted_and_matches_a_replay(search, trace):
@@ -77,6 +73,38 @@ def test_a_request_that_no_allocator_can_serve_means_that_nothing_fits(search, t
     result = search()
     assert (result.verdict.kind, result.apply) == ("nothing_fits", None)
     assert result.needs_at_least_bytes == live_bytes + 3 * GIB
+
+
+def test_the_setting_that_a_snapshot_died_under_is_never_the_answer(search, trace):
+    live_bytes = traces.load(trace).peak_requested_bytes
+    facts = {"live_at_failure_bytes": live_bytes, "failed_request_bytes": GIB}
+    state(trace, card_bytes=live_bytes + 2 * GIB, **facts)
+    result = search(text="space: {native: }\n")
+    assert (result.baselines.default.outcome, result.best.config) == ("oom", EXPANDABLE)
+    assert result.best.peak_reserved_bytes >= live_bytes + GIB
+    assert any("The rest of it may need more" in warning for warning in result.warnings)
+
+
+def test_a_watchers_snapshot_serves_as_the_trace(search, trace):
+    trace.write_bytes((FORMATS / "watch-1/rank-0.pickle").read_bytes())
+    failed = search()
+    assert failed.needs_at_least_bytes == traces.load(trace).needed_at_failure_bytes
+    needed = re.search(r"`(spill: .*?)`", failed.verdict.headline)[1]
+    assert search(text=f"{needed}\n").best.peak_spilled_bytes
+
+
+def test_says_whether_it_saw_an_evaluation_and_a_save(search, trace):
+    plain = trace.read_text()
+    state(trace, evaluations="", saves="")
+    assert "no evaluation and no save, so the whole job may" in search().verdict.details[-1]
+    trace.write_text(plain)
+    state(trace, evaluations="5", saves="5")
+    assert "an evaluation and a save. The highest peak" in search().verdict.details[-1]
+
+
+def test_a_winner_that_shares_behind_a_wait_says_what_it_assumes(search):
+    result = search(text="space: {vmm: {share_behind_wait: true}}\n")
+    assert any(line.startswith("`share_behind_wait` assumes") for line in result.verdict.details)
 
 
 @pytest.mark.parametrize(("fraction", "limit_gib"), [(0.8, 7), (0.35, 16)])

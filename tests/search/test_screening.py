@@ -1,9 +1,11 @@
+import signal
+import threading
 from pathlib import Path
 
 import pytest
 from made_traces import RECORDED
 
-from autotune import traces
+from autotune import replay, traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import space
 from autotune.jobfile.document import Document
@@ -67,6 +69,26 @@ def test_combinations_that_do_not_go_together_are_skipped(replays):
     assert all(
         int(o["max_split_size_mb"]) >= int(o.get("large_segment_size_mb", 20)) for o in options
     )
+
+
+@pytest.mark.parametrize("cause", ["time", "interrupt"])
+def test_the_clock_or_an_interrupt_stops_a_replay_under_way(search, monkeypatch, cause):
+    real, first = replay.replay, threading.Lock()
+
+    def endless(trace, config, *args, stop=None, **more):
+        if stop and config.bundled and cause == "interrupt" and first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while stop and config.bundled:
+            real(trace, config, *args, stop=stop, **more)
+        return real(trace, config, *args, **more)
+
+    monkeypatch.setattr(replay, "replay", endless)
+    if cause == "interrupt":
+        with pytest.raises(KeyboardInterrupt):
+            search()
+    else:
+        result = search(text="budget: {time: 1s}\n")
+        assert "budget cut the search short" in result.verdict.headline
 
 
 def test_the_worst_rank_counts(trace):

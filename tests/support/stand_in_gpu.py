@@ -38,14 +38,21 @@ def write_trace(path, steps=16, leak_mib=0):
     return path
 
 
+def state(trace, **facts):
+    header, *rows = trace.read_text().splitlines()
+    stated = [f"m,,,,,{key}={value}" for key, value in facts.items()]
+    trace.write_text("\n".join((f"{header},note", *stated, *(f"{row}," for row in rows), "")))
+
+
 def add_memory(result, spec, trace, folder):
     config = configs.parse(spec.config)
     stand_in = config if config.replayable else configs.parse(configs.DEFAULT)
-    replayed = replay.replay(trace, stand_in, spec.memory_limit_bytes)
+    replayed = replay.replay(trace, stand_in, spec.memory_limit_bytes or trace.available_bytes)
     rank = result.ranks[0]
     steps = len(rank.step_seconds)
     rank.device_name, rank.torch_version = "Stand-in", TORCH
     rank.peak_reserved_bytes = replayed.peak_reserved_bytes
+    rank.peak_spilled_bytes = replayed.peak_spilled_bytes
     rank.peak_card_used_bytes = replayed.peak_reserved_bytes + 700 * MIB
     rank.reserved_bytes_per_step = [replayed.peak_reserved_bytes] * steps
     if config.backend != "cudaMallocAsync":

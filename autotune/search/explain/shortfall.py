@@ -1,23 +1,48 @@
-"""When nothing fits: how much memory would do."""
+"""When nothing fits: how much memory would do, on the card or on the host."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from autotune import replay
 from autotune.configs import EXPANDABLE, Config
 from autotune.model.result import SearchResult
+from autotune.search import spilling
 from autotune.search.tuning import Finding
+
+_MIB = 1 << 20
+_MOST_SPILL_BYTES = 1 << 40
 
 
 def add(result: SearchResult, found: Finding) -> None:
     """Replay cannot say where the job failed after its trace, or for a cause outside it."""
     recorded, screen = found.recorded, found.screen
+    if not all(entry.oom for entry in screen.plan.screened.values()):
+        result.needs_at_least_bytes = recorded.needed_bytes if recorded.cut_short else None
+        return
     if recorded.cut_short:
         result.needs_at_least_bytes = recorded.needed_bytes
-    elif all(entry.oom for entry in screen.plan.screened.values()):
+    else:
         # These are always screened, so a search with the limit finds at least one of them.
-        firsts = (text for branch in screen.space.branches for text in branch.first(1))
+        branches = spilling.in_space(screen.space, 0).branches
+        firsts = (text for branch in branches for text in branch.first(1))
         result.smallest_limit_bytes = min(
             max(replay.smallest_capacity(trace, config) for trace in recorded.traces)
             for config in map(Config, dict.fromkeys((EXPANDABLE, *firsts)))
             if config.replayable
         )
+    result.spill_needed_bytes = _spill_needed(found)
+
+
+def _spill_needed(found: Finding) -> int | None:
+    """For the first setting of `vmm`. Its host pages may hold more than the tensors in them."""
+    screen = found.screen
+    branch = next((one for one in screen.space.branches if one.backend == "vmm"), None)
+    spill_bytes = max(found.recorded.needed_bytes - (screen.conditions.cap_bytes() or 0), _MIB)
+    while branch and spill_bytes < _MOST_SPILL_BYTES:
+        spill_bytes += spill_bytes // 16 + 16 * _MIB
+        spill_bytes -= spill_bytes % (2 * _MIB)
+        space = spilling.in_space(replace(screen.space, branches=(branch,)), spill_bytes)
+        if any(not screen.conditions.worst_rank(text).oom for text in space.branches[0].first(1)):
+            return spill_bytes
+    return None

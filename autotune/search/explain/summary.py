@@ -7,7 +7,7 @@ from autotune.jobfile import Job
 from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.result import Baselines, Judged, SearchResult, Trial, Verdict
-from autotune.search.explain import applying, caveats, knobs, shortfall, verdict
+from autotune.search.explain import applying, caveats, knobs, shortfall, spill, verdict
 from autotune.search.judge import blocks, costs, rule
 from autotune.search.judge.faults import CAPPED
 from autotune.search.judge.standing import Standing
@@ -38,7 +38,7 @@ def summarise(session: Session, found: Finding) -> SearchResult:
             current=next(iter(by_text.values()), None),
         ),
         finalists=[figures for one, figures in judged.items() if one not in plan.baselines],
-        warnings=list(caveats.warnings(session, found)),
+        warnings=[*caveats.warnings(session, found), *spill.warnings(job, found)],
         unproven=bool(best and best.outcome == "undecided"),
         name=job.name,
         job_file=str(job.path),
@@ -70,6 +70,7 @@ def summarise(session: Session, found: Finding) -> SearchResult:
     result.verdict = verdict.judge(
         result, session.present, cap_bytes, caveats.is_cut_short(job, found)
     )
+    result.verdict.details += [*spill.details(found), found.diagnosis.seen.message]
     return result
 
 
@@ -117,6 +118,8 @@ def _close_questions(
             figures.outcome = "larger"
             if one in plan.variants:
                 figures.reason = "It was not shown to be faster."
+            elif not plan.allows(one):
+                figures.reason = "Its `spill` is not allowed."
             elif one not in sizes:
                 figures.outcome, figures.reason = "failed", "Its only run failed."
             elif base in sizes and base and sizes[one] < sizes[base]:

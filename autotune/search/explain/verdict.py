@@ -31,6 +31,8 @@ def judge(
     still_open = [c for c in result.candidates() if c.outcome == "undecided" and c != best]
     kind, headline = _headline(result, best, present, bool(still_open), is_partial)
     details = [*_gains(result, best), *map(_open_question, still_open), *_faults(result)]
+    if assumption := Config(best.config).assumption:
+        details.append(assumption)
     if present.kept:
         kept = ",".join(f"{key}:{value}" for key, value in present.kept.items())
         details.append(f"Your other options stay, in every run and in the export: `{kept}`.")
@@ -54,6 +56,11 @@ def _headline(
         return "cannot_tell", (
             "Cannot tell whether the smaller settings are fast enough. "
             f"Use {name(best.config)} for now: {figures}."
+        )
+    if best.peak_spilled_bytes:
+        return "keep" if config == present.config else "bundled", (
+            f"The job runs only past the card, with {format_size(best.peak_spilled_bytes)} in host "
+            f"memory under the bundled {config.backend} backend: {figures}."
         )
     if config.bundled and config != present.config:
         return "bundled", f"The bundled {config.backend} backend wins: {figures}."
@@ -111,6 +118,8 @@ def _gains(result: SearchResult, best: Judged) -> Iterator[str]:
 
 def _gain(result: SearchResult, best: Judged, baseline: Judged) -> str | None:
     """Sets measured against measured, or else replay against replay."""
+    if best.peak_spilled_bytes:  # What lies on the host is no saving.
+        return None
     ours, theirs, basis = best.peak_reserved_bytes, baseline.peak_reserved_bytes, ""
     if best.evidence != baseline.evidence or result.seeded is False:
         ours, theirs = best.predicted_reserved_bytes, baseline.predicted_reserved_bytes
@@ -148,10 +157,16 @@ def _nothing_fits(result: SearchResult, cap_bytes: int | None) -> str:
     headline = f"Nothing fits in {format_size(cap_bytes)}." if cap_bytes else "Nothing fits."
     if size := result.smallest_limit_bytes:
         what = "A `memory_limit` of" if cap_bytes == result.memory_limit_bytes else "Room for"
-        return f"{headline} {what} {size_rounded_up(size)} would."
+        headline += f" {what} {size_rounded_up(size)} would hold the steps seen."
+        if spill := result.spill_needed_bytes:
+            headline += f" So would `spill: {size_rounded_up(spill)}`, at some cost in speed."
+        return headline
     if size := result.needs_at_least_bytes:
         headline += (
             f" The job needs at least {size_rounded_up(size)}: it ran out of memory there, so its "
             "true peak was not seen."
         )
-    return f"{headline} Use a smaller batch, recomputation or a larger card."
+    headline += " Use a smaller batch, recomputation or a larger card."
+    if spill := result.spill_needed_bytes:
+        headline += f" Or allow host memory: `spill: {size_rounded_up(spill)}` gets it that far."
+    return headline

@@ -49,6 +49,11 @@ def mean_seconds(run: Observation, candidate: Candidate) -> float | None:
     return float(np.concatenate(own).mean()) if sum(map(len, own)) else None
 
 
+def after_warm_up(run: Observation) -> list[float]:
+    """Every later step of a run under one setting, however slow."""
+    return [float(s) for block in _blocks(0, run) for s in block.seconds[AFTER_SWITCH:]]
+
+
 def allocator_share(run: Observation) -> float | None:
     """Time in a bundled allocator over step time, in the second half of the steps."""
     shares = []

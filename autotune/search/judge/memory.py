@@ -53,7 +53,7 @@ def figures(plan: Plan, candidate: Candidate, own: Sequence[Observation], seeded
         return judged
     judged.evidence, judged.outcome, judged.reason = "measured", "undecided", ""
     requested, reserved = max((_peaks(plan, run, seeded) for run in own), key=lambda p: p[1])
-    spilled = max((rank.peak_spilled_bytes for r in own for rank in r.result.ranks), default=0)
+    spilled = max(run.peak_spilled_bytes for run in own)
     judged.peak_requested_bytes, judged.peak_reserved_bytes = requested or None, reserved
     judged.peak_spilled_bytes = spilled
     judged.efficiency = requested / (reserved + spilled) if requested and reserved else None

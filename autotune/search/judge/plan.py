@@ -20,13 +20,17 @@ class Plan:
     own_space: bool = False  # The user named them, so they are tried however little they can save.
     max_slowdown: float = 0.01
     min_gain: float = 0.005
-    wants_net: bool = False  # The job file allows `spill`, which only `vmm` can do.
+    spill_bytes: int = 0  # What the job file allows, unless the job catches out-of-memory errors.
     memory_limit_bytes: int | None = None
     card_bytes: int | None = None
     steps: int = 40
     step_limit: int = 60
     step_seconds: float | None = None  # As recorded.
     cut_short: bool = False  # The trace ends where the job ran out of memory.
+
+    def allows(self, candidate: Candidate) -> bool:
+        """A setting that ran under an earlier `spill` can no longer win."""
+        return candidate in self.baselines or candidate.spill_bytes in (0, self.spill_bytes)
 
     @cached_property
     def demand_bytes(self) -> int:

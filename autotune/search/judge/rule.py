@@ -32,9 +32,10 @@ def choose(plan: Plan, sizes: Sizes) -> Candidate | None:
     """The smallest, but each step away from what the user has must save enough.
 
     The steps are: the present setting, another baseline, another of torch's, a bundled backend.
+    Where the job file asks for a net, a setting that has one goes before all that have none.
     """
-    if plan.wants_net and (nets := [one for one in sizes if one.family == "vmm"]):
-        return min(nets, key=sizes.__getitem__)
+    if plan.spill_bytes:
+        sizes = {one: size for one, size in sizes.items() if one.spill_bytes} or sizes
     others = [one for one in sizes if one not in plan.baselines]
     tiers = (
         [one for one in plan.baselines[:1] if one in sizes],

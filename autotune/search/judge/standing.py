@@ -20,16 +20,21 @@ _MOST_RUNS = 1000
 
 
 class Standing:
-    def __init__(self, plan: Plan, runs: Sequence[Observation]) -> None:
+    def __init__(
+        self, plan: Plan, runs: Sequence[Observation], waiting: Sequence[Candidate] = ()
+    ) -> None:
+        """`waiting` could win, but the budget left them no run."""
         self.plan, self.runs = plan, runs
         self.faults = Faults(plan, runs)
         self.seeded = memory.is_seeded(runs)
-        self.catches_ooms = any(rank.ooms for run in runs if run.ok for rank in run.result.ranks)
+        self.catches_ooms = any(run.caught_oom for run in runs)
         # It shrinks its work when memory runs out, so each setting was given a different job.
         self.sizes_itself = self.catches_ooms and self.seeded is False
         self.timed = [run for run in runs if run.ok and run.purpose == "confirm"]
         self.timing = Timing([] if self.sizes_itself else self.timed)
-        named = (*plan.baselines, *(one for run in runs for one in run.candidates))
+        # A recording that spilled only served to get a whole trace.
+        entered = (run for run in runs if not (run.purpose == "record" and run.peak_spilled_bytes))
+        named = (*plan.baselines, *(one for run in entered for one in run.candidates), *waiting)
         self.judged = {one: self._figures(one) for one in dict.fromkeys(named)}
         working = [one for one, found in self.judged.items() if found.outcome not in rule.BROKEN]
         # The baselines that work and are not shown to be slow. The first needs no further proof.
@@ -55,7 +60,7 @@ class Standing:
             one: memory.size_bytes(self.plan, found, self.seeded is not False)
             for one, found in self.judged.items()
             if found.outcome in outcomes and found.peak_reserved_bytes is not None
-            if one not in self.plan.variants
+            if one not in self.plan.variants and self.plan.allows(one)
         }
 
     def decide(self) -> rule.Decision:
@@ -78,6 +83,8 @@ class Standing:
         """More runs of the job that would accept it, if it is fast enough."""
         in_turn = any(run.in_turn and candidate in run.candidates for run in self.timed)
         group = 1 + len(self.rivals(candidate))
+        if not self.judged[candidate].runs and not self.faults.turns_problem:
+            return group
         limit, needed = self.plan.max_slowdown, [1 if in_turn else 2]
         for found in self.comparisons(candidate):
             if math.isfinite(found.margin):
@@ -131,9 +138,12 @@ class Standing:
 
     def _step_seconds(self, candidate: Candidate) -> float | None:
         """One that had no rival to be timed against has only its final run."""
-        finals = (
-            r for r in self.runs if r.ok and r.purpose == "final" and r.candidate == candidate
-        )
+        own = [
+            r for r in self.runs if r.ok and r.purpose in CAPPED and r.candidates == (candidate,)
+        ]
+        if spilled := [s for r in own if r.peak_spilled_bytes for s in blocks.after_warm_up(r)]:
+            return fmean(spilled)  # Its rare slow steps are its cost, and no stall to leave out.
+        finals = (run for run in own if run.purpose == "final")
         return self.timing.step_seconds(candidate, (*self.references, candidate)[0]) or next(
             (blocks.mean_seconds(run, candidate) for run in finals), None
         )

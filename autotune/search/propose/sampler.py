@@ -91,7 +91,8 @@ class GpuStudy:
                 excess = (standing.slowdown(candidate) or 0) - standing.plan.max_slowdown
                 trial.set_constraint("slowdown", excess)
                 trial.set_user_attr("memory", judged.evidence)
-                self._study.tell(trial, [judged.peak_reserved_bytes, 1 / seconds])
+                size_bytes = judged.peak_reserved_bytes + (judged.peak_spilled_bytes or 0)
+                self._study.tell(trial, [size_bytes, 1 / seconds])
             else:
                 self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
 

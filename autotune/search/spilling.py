@@ -1,0 +1,38 @@
+"""Where the job file's `spill` enters a search: every setting of `vmm` carries it, or none does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune import configs
+from autotune.configs import Config
+from autotune.jobfile import Job, Space
+from autotune.model.journal import Observation
+from autotune.runtime.activate import host_memory
+
+KNOB = "spill"
+
+
+def allowed_bytes(job: Job, runs: Sequence[Observation]) -> int:
+    """A job that grows until it catches an out-of-memory error would grow into the host."""
+    return 0 if any(run.caught_oom for run in runs) else job.spill
+
+
+def plainest(spill_bytes: int) -> Config:
+    return configs.parse(f"backend:vmm,{KNOB}:{spill_bytes}")
+
+
+def in_space(space: Space, spill_bytes: int) -> Space:
+    """Takes the place of any values that the space itself gives the knob."""
+    branches = []
+    for branch in space.branches:
+        knobs = {knob: values for knob, values in branch.knobs.items() if knob != KNOB}
+        if spill_bytes and branch.backend == "vmm":
+            knobs[KNOB] = (str(spill_bytes),)
+        branches.append(replace(branch, knobs=knobs))
+    return replace(space, branches=tuple(branches))
+
+
+def check_this_machine(job: Job) -> None:
+    host_memory.check_spill(plainest(job.spill).text, {"LOCAL_WORLD_SIZE": str(job.gpus)})

@@ -1,0 +1,105 @@
+"""The job file's `spill`: a net for a job that fits, and a way to run one that does not."""
+
+import re
+
+import pytest
+from stand_in_gpu import MIB, Simulated, state
+
+from autotune import jobfile, traces
+from autotune.configs import DEFAULT, EXPANDABLE, Config
+from autotune.errors import BadInput
+from autotune.search import spilling
+
+SPACE = "space: {vmm: {page_size: [16MiB, 64MiB]}}\n"
+NET = f"{SPACE}spill: 4GiB\n"
+
+
+def said(result):
+    return " ".join((result.verdict.headline, *result.verdict.details, *result.warnings))
+
+
+def test_a_job_that_fits_gets_a_net_only_if_its_file_allows(search, trace):
+    plain = search(text="space: {vmm: {page_size: [16MiB, 64MiB], spill: 1GiB}}\n")
+    assert not any("spill" in entry.config for entry in plain.screened)
+    assert "were not searched" in said(plain)
+    gpu = Simulated(trace)
+    result = search(gpu, f"{NET}min_gain: 30%\n")
+    assert result.apply.variables["AUTOTUNE_ALLOC_CONF"] == f"{plain.best.config},spill:4GiB"
+    assert "spill:4GiB" in gpu.specs[-1].exported_script
+    assert (result.best.peak_spilled_bytes, result.warnings) == (0, [])
+    assert result.best.peak_reserved_bytes == plain.best.peak_reserved_bytes
+    assert "carries a net" in said(result)
+    assert "spill" not in search(gpu, SPACE).best.config
+
+
+def test_several_ranks_get_the_net_with_a_warning(search, trace):
+    result = search(Simulated(trace), f"{NET}gpus: 2\n")
+    assert Config(result.best.config).spill_bytes
+    assert "Collectives" in result.warnings[-1]
+
+
+@pytest.mark.parametrize("first_run", [1, 2])
+def test_a_job_that_catches_out_of_memory_errors_gets_no_net(search, trace, first_run):
+    def catches(spec, result):
+        result.ranks[0].ooms = int(spec.name[:2]) >= first_run
+
+    result = search(Simulated(trace, catches), NET)
+    assert (result.verdict.kind, Config(result.best.config).spill_bytes) == ("bundled", 0)
+    assert "`spill` was not used" in said(result)
+
+
+def test_says_so_when_no_setting_with_a_net_is_exported(search):
+    assert "has no `spill`" in said(search(text="space: {native: }\nspill: 1GiB\n"))
+
+
+def test_nothing_fits_names_a_spill_that_does_and_that_is_no_saving(search, trace):
+    demand = traces.load(trace).peak_requested_bytes
+    text = f"{SPACE}memory_limit: {demand - 500 * MIB}\n"
+    failed = search(text=text)
+    assert 500 * MIB <= failed.spill_needed_bytes <= 700 * MIB
+    assert search(text=f"{text}spill: 400MiB\n").best is None
+    result = search(text=text + re.search(r"`(spill: .*?)`", failed.verdict.headline)[1] + "\n")
+    assert result.best.peak_reserved_bytes + result.best.peak_spilled_bytes >= demand
+    assert result.best.efficiency <= 1
+    assert (
+        result.best.peak_spilled_bytes
+        == min(
+            (entry.steps_spilled, entry.peak_spilled_bytes)
+            for entry in result.screened
+            if not entry.oom
+        )[1]
+    )
+    assert "Only a run on a GPU can tell" in said(result)
+    assert "less than" not in said(result)
+
+
+def slow_when_spilling(_, result):
+    if result.ranks[0].peak_spilled_bytes:
+        result.ranks[0].step_seconds[10] *= 9
+
+
+def test_the_cost_of_spilling_is_measured_against_the_recording(search, trace):
+    limit = traces.load(trace).peak_requested_bytes - 500 * MIB
+    result = search(Simulated(trace, slow_when_spilling), f"{NET}memory_limit: {limit}\n")
+    assert (result.evidence, len(result.trials)) == ("measured", 3)
+    assert float(re.search(r"([\d.]+) times in the worst", said(result))[1]) == pytest.approx(
+        9, 0.02
+    )
+    assert result.best.step_seconds > 0.42  # The one slow step counts.
+
+
+def test_a_job_that_no_setting_of_torchs_can_record_is_recorded_with_spill(search, trace):
+    state(trace, card_bytes=traces.load(trace).peak_requested_bytes)
+    gpu = Simulated(trace)
+    result = search(gpu, NET)
+    recorded = [spec.config for spec in gpu.specs if spec.mode == "record"]
+    assert recorded == [DEFAULT, EXPANDABLE, "backend:vmm,spill:4GiB"]
+    assert (result.verdict.kind, result.trials[-1].purpose) == ("bundled", "final")
+    assert result.best.peak_spilled_bytes >= 768 * MIB
+    assert "only past the card" in result.verdict.headline
+
+
+def test_more_than_the_machine_can_pin_is_refused(tmp_path):
+    (tmp_path / "job.yaml").write_text("command: x\ngpus: 8\nspill: 3TiB\n")
+    with pytest.raises(BadInput, match="each of 8 ranks"):
+        spilling.check_this_machine(jobfile.load(tmp_path / "job.yaml"))
