@@ -64,7 +64,8 @@ def _cells(candidate: Judged) -> list[str]:
 
 
 def _coverage(result: SearchResult) -> str:
-    seen = f"Steps seen: {result.steps_seen}. Settings replayed: {result.configs_screened}"
+    seen = f"Settings replayed: {result.configs_screened}"
     if result.evidence == "predicted":
         return f"{seen}. Nothing was timed on a GPU."
-    return f"{seen}. Runs: {len(result.trials)}. Intervals are {result.confidence:.0%} or wider."
+    runs = f"Runs: {len(result.trials)}, of up to {result.steps_seen} steps"
+    return f"{seen}. {runs}. Intervals are {result.confidence:.0%} or wider."

@@ -26,9 +26,8 @@ def details(found: Finding) -> Iterator[str]:
             "net, so it is chosen even where it saves less than `min_gain`."
         )
         return
-    if (entry := plan.screened.get(winner)) and entry.steps_spilled:
-        steps = max(found.recorded.traces[0].steps, entry.steps_spilled)
-        yield f"By replay, {entry.steps_spilled} of {steps} steps spill. Up to {allowed} may."
+    if (entry := plan.screened.get(winner)) and (steps := found.recorded.traces[0].steps):
+        yield f"By replay, it spills in {min(entry.steps_spilled, steps)} of {steps} steps."
     yield _cost(found, winner)
 
 

@@ -64,13 +64,13 @@ def _headline(
         )
     if config.bundled and config != present.config:
         return "bundled", f"The bundled {config.backend} backend wins: {figures}."
-    kind: VerdictKind = "one_liner" if best.config == EXPANDABLE else "torch"
-    kind = "keep" if config == present.config and not present.misspelling else kind
     if is_partial:
-        return kind, (
+        return "cannot_tell", (
             f"The budget cut the search short, after {result.configs_screened} replays. The best "
             f"so far is {name(best.config)}: {figures}. Raise `budget` and run again."
         )
+    kind: VerdictKind = "one_liner" if best.config == EXPANDABLE else "torch"
+    kind = "keep" if config == present.config and not present.misspelling else kind
     if kind == "keep":
         return kind, f"Keep what you have, {name(best.config)}: {figures}."
     if kind == "one_liner":

@@ -23,7 +23,8 @@ def predicted(candidate: Candidate, entry: Screened | None, outcome: Outcome) ->
     judged.peak_reserved_bytes = judged.predicted_reserved_bytes = entry.peak_reserved_bytes
     judged.peak_spilled_bytes = entry.peak_spilled_bytes
     judged.efficiency = entry.peak_requested_bytes / max(costs.size_bytes(entry), 1)
-    judged.predicted_slowdown = entry.predicted_slowdown
+    if not entry.peak_spilled_bytes:  # Replay prices driver calls, but not work on host pages.
+        judged.predicted_slowdown = entry.predicted_slowdown
     return judged
 
 
