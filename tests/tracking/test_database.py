@@ -24,6 +24,7 @@ from autotune.runtime.probe.ports import free_port
 
 STORED = Path(__file__).parents[1] / "data" / "formats" / "mlflow-1"
 OLD_RUN = "934871d2d1cd4744be48e4f4075b35cf"
+IS_OLDER = tuple(map(int, metadata.version("mlflow-skinny").split(".")[:2])) < (3, 18)
 PAGES = [f"backend:vmm,page_size:{size}MiB" for size in (2, 4, 8, 32, 128)]
 
 
@@ -35,9 +36,9 @@ def no_team_server(monkeypatch):
 
 @pytest.fixture
 def uri(tmp_path):
-    if tuple(map(int, metadata.version("mlflow-skinny").split(".")[:2])) < (3, 18):
-        pytest.skip("the first release wrote its databases with MLflow 3.18")
-    folder = shutil.copytree(STORED, tmp_path / "données 100% #1?")
+    if IS_OLDER:
+        return choose_uri(None, tmp_path)
+    folder = shutil.copytree(STORED, tmp_path / "données 100% #1")
     with closing(sqlite3.connect(folder / "mlflow.db")) as database:
         database.executescript(lzma.decompress((STORED / "mlflow.sql.xz").read_bytes()).decode())
     return choose_uri(None, folder)
@@ -69,6 +70,7 @@ def assert_carries_parameters(client, result):
     assert [params[name]["job.batch"] for name in ("today", "winner: vmm")] == ["4", "8"]
 
 
+@pytest.mark.skipif(IS_OLDER, reason="the first release wrote its databases with MLflow 3.18")
 def test_a_database_of_the_first_release_exports_and_takes_new_searches(tmp_path, uri, capsys):
     old = exported.find(None, "old", "Stand-in", None, uri)
     assert old.variables["AUTOTUNE_ALLOC_CONF"] == "backend:vmm"

@@ -31,6 +31,7 @@ class Mirror:
         self._runs: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._uploaded: set[tuple[str, Path, str]] = set()
+        self._series_sent: set[tuple[str, str]] = set()
         self._load(_KEY, destination.search_id)
         if self.parent_id:
             self._load(server.PARENT_TAG, self.parent_id)
@@ -87,10 +88,14 @@ class Mirror:
         run_id, params, tags = run.info.run_id, run.data.params, run.data.tags
         changed = {k: v for k, v in entry.metrics.items() if run.data.metrics.get(k) != v}
         metrics = [Metric(k, v, _milliseconds(time.time()), 0) for k, v in changed.items()]
-        # A repeated point is stored once if its time is the same too.
         when = _milliseconds(entry.ended_at or entry.started_at)
+        # A repeated point is stored once if its time is the same too. MLflow 2 refuses a long
+        # batch with repeats in several series, so each has a batch of its own.
         for key, values in entry.series.items():
-            metrics += [Metric(key, value, when, step) for step, value in values.items()]
+            if (run_id, key) not in self._series_sent:
+                points = [Metric(key, value, when, step) for step, value in values.items()]
+                self._client.log_batch(run_id, metrics=points)
+                self._series_sent.add((run_id, key))
         if entry.key == PARENT and entry.status == "FINISHED":
             for key in [k for k in tags if k.startswith(WINNER_PREFIX) and k not in entry.tags]:
                 self._client.delete_tag(run_id, key)

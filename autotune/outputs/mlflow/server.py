@@ -31,6 +31,7 @@ QUIET = {
 }
 # Left alone, the first call to a server that is down takes four minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+_URI_VARIABLE = "MLFLOW_TRACKING_URI"
 _PASSWORD = re.compile(r"(://[^/:@]*):(.*)@")
 _SQLITE = "sqlite:///"
 _ARTIFACTS = "mlflow-artifacts"
@@ -41,7 +42,7 @@ class Unreachable(JobBroken):
 
 
 def choose_uri(given: str | None, folder: Path) -> str:
-    return given or os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(folder / DATABASE)
+    return given or os.environ.get(_URI_VARIABLE) or sqlite_uri(folder / DATABASE)
 
 
 def choose_experiment(given: str | None, uri: str) -> str:
@@ -124,10 +125,11 @@ def without_password(uri: str) -> str:
 def session(uri: str) -> Iterator[None]:
     """Import and call MLflow inside this. The caller's environment is put back afterwards."""
     timeouts = {name: os.environ.get(name, value) for name, value in _IMPATIENT.items()}
+    store = {_URI_VARIABLE: uri}  # MLflow 2 looks for artifacts there, and not at its client's.
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # Its retries quote the URI.
     try:
-        with variables_set(timeouts | QUIET), redirect_stdout(sys.stderr):
+        with variables_set(timeouts | store | QUIET), redirect_stdout(sys.stderr):
             yield
     except AutotuneError:
         raise

@@ -1,0 +1,145 @@
+"""A search that a team follows on its MLflow server, which dies meanwhile and comes back."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from importlib import metadata
+
+import pytest
+from mlflow_server import MlflowServer, client_of
+from processes import wait_until
+from stand_in_gpu import Simulated, fail, write_trace
+
+from autotune import jobfile
+from autotune.outputs.mlflow.server import session
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
+from autotune.search.loop import run_search
+
+JOB = """
+name: speech
+experiment: team
+command: python train.py
+trace: trace.csv
+space: {vmm: {page_size: [2MiB, 16MiB, 64MiB]}}
+"""
+TRACEBACK = "Traceback (most recent call last):\nRuntimeError: no such kernel\n"
+
+
+def states(client):
+    found = client.get_experiment_by_name("team")
+    runs = client.search_runs([found.experiment_id]) if found else []
+    return {run.info.run_name: run.info.status for run in runs}
+
+
+class Story:
+    """What happens during each run of the job. `seen` has what the server showed then."""
+
+    def __init__(self, server, client, folder):
+        self.server, self.client, self.folder = server, client, folder
+        self.names, self.seen = [], {}
+
+    def __call__(self, spec, result):
+        self.names.append(spec.name)
+        if len(self.names) == 1:
+            self.server.wait()
+            self.watch(spec.name)
+        elif len(self.names) == 2:
+            self.server.kill()
+            (self.folder / "trials" / spec.name / "log.txt").write_text(TRACEBACK)
+            fail(result, "crashed", "It ended with RuntimeError: no such kernel.")
+        elif len(self.names) == 4:  # So the third started and ended with no server at all.
+            self.server.start()
+            self.server.wait()
+            self.watch(spec.name)
+
+    def watch(self, name):
+        wait_until(lambda: name in states(self.client))
+        self.seen[len(self.names)] = states(self.client)
+
+
+@pytest.fixture(scope="module")
+def team(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("search")
+    (folder / "job.yaml").write_text(JOB)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        MlflowServer(tmp_path_factory.mktemp("server")) as server,
+        client_of(server.uri) as client,
+    ):
+        for name in ALLOCATOR_VARIABLES:
+            patch.delenv(name, raising=False)
+        patch.setenv("LOGNAME", "ann")
+        story = Story(server, client, folder / "run")
+        _, *rows = write_trace(trace := folder / "trace.csv").read_text().splitlines()
+        facts = ["m,,,,,device=Stand-in", f"m,,,,,torch={metadata.version('torch')}"]
+        trace.write_text("\n".join(["op,id,bytes,stream,step_us,note", *facts, *rows]))
+        gpu = Simulated(trace, story)
+        job = jobfile.load(folder / "job.yaml")
+        story.result = run_search(job, story.folder, None, server.uri, cluster=gpu)
+        story.runs = client.search_runs([story.result.mlflow.experiment_id])
+        yield story
+
+
+def run_named(team, name):
+    (run,) = (run for run in team.runs if run.info.run_name == name)
+    return run
+
+
+def test_runs_are_visible_while_the_search_is_under_way(team):
+    assert team.seen[1] == {"speech": "RUNNING", team.names[0]: "RUNNING"}
+
+
+def test_the_server_catches_up_during_the_search_and_nothing_is_lost_or_doubled(team):
+    caught_up = [team.seen[4][name] for name in ("speech", *team.names[:4])]
+    assert caught_up == ["RUNNING", "FINISHED", "FAILED", "FINISHED", "RUNNING"]
+    names = Counter(run.info.run_name for run in team.runs)
+    assert set(names.values()) == {1}
+    assert set(names) > {"speech", "default", "expandable", *team.names}
+    assert {run.info.status for run in team.runs} == {"FINISHED", "FAILED"}
+    assert not [warning for warning in team.result.warnings if "MLflow" in warning]
+    for trial in team.result.trials[:3:2]:
+        run_id = run_named(team, trial.name).info.run_id
+        for key in ("step_time_ms", "reserved_gib", "loss"):
+            steps = [point.step for point in team.client.get_metric_history(run_id, key)]
+            assert sorted(steps) == list(range(1, trial.steps + 1))
+
+
+def test_a_run_keeps_its_own_times_although_it_was_sent_late(team):
+    third, fourth = (run_named(team, name).info for name in team.names[2:4])
+    assert third.start_time <= third.end_time <= fourth.start_time < fourth.end_time
+
+
+def test_a_failed_run_has_its_reason_and_its_log(team, tmp_path):
+    run = run_named(team, team.names[1])
+    assert "no such kernel" in run.data.tags["reason"]
+    with session(team.server.uri):
+        team.client.download_artifacts(run.info.run_id, "log.txt", str(tmp_path))
+    assert (tmp_path / "log.txt").read_text() == TRACEBACK
+
+
+def test_the_search_has_its_export_report_and_plots(team):
+    with session(team.server.uri):
+        files = {file.path for file in team.client.list_artifacts(team.result.mlflow.run_id)}
+    plots = {"memory-over-time.png", "pareto-front.png", "parallel-coordinates.png"}
+    assert files > {"best.env", "result.json", "report.html", *plots}
+
+
+def test_a_second_user_needs_only_the_jobs_name_or_a_run_id(team, tmp_path):
+    env = os.environ | {"LOGNAME": "bob", "MLFLOW_TRACKING_URI": team.server.uri}
+
+    def autotune(*words):
+        command = [sys.executable, "-m", "autotune", *map(str, words)]
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    exported = autotune("export", "--job", "speech", "--gpu", "Stand-in")
+    assert exported.stdout == (team.folder / "best.env").read_text()
+    assert "the measured result of" in exported.stderr
+    assert "by ann" in exported.stderr
+    started = autotune("run", "--job", "speech", "--", "printenv", "AUTOTUNE_ALLOC_CONF")
+    assert started.stdout.strip() == team.result.best.config
+    assert "This result is for Stand-in" in started.stderr
+    checked = autotune("verify", run_named(team, "default").info.run_id)
+    assert team.result.best.config in checked.stdout
