@@ -44,7 +44,7 @@ def ended(entry: Entry, record: Observation, log: Path) -> Entry:
         figures["peak_requested_bytes"] = record.peak_requested_bytes
         figures["peak_card_used_bytes"] = record.peak_card_used_bytes
         if record.peak_reserved_bytes:
-            figures["peak_spilled_bytes"] = max(rank.peak_spilled_bytes for rank in result.ranks)
+            figures["peak_spilled_bytes"] = record.peak_spilled_bytes
     tags = entry.tags | {"reason": result.reason, "node": result.node}
     tags["progress"] = f"{steps} steps"
     if not record.ok:

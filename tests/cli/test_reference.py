@@ -1,0 +1,31 @@
+"""The reference names every command, flag and JSON key."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from autotune.cli import build_app
+from autotune.model.result import SearchResult
+from autotune.search.preview import Preview
+from autotune.search.verifying import Verification
+
+TEXT = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
+
+
+def test_each_command_is_listed_with_exactly_its_flags():
+    listed = dict(re.findall(r"^\| `autotune ([a-z]+)(.*?)` \|", TEXT, re.MULTILINE))
+    commands = typer.main.get_command(build_app()).commands
+    assert {name: set(re.findall(r"--[a-z-]+", words)) for name, words in listed.items()} == {
+        name: {flag for one in command.params for flag in one.opts if flag.startswith("--")}
+        for name, command in commands.items()
+    }
+
+
+@pytest.mark.parametrize("model", [SearchResult, Preview, Verification])
+def test_each_json_key_is_named(model):
+    schema = model.model_json_schema(mode="serialization")
+    parts = [schema, *schema.get("$defs", {}).values()]
+    keys = {key for part in parts for key in part.get("properties", {})}
+    assert keys - set(re.findall(r"`(\w+)`", TEXT)) == set()
