@@ -30,6 +30,7 @@ from autotune.search.propose.schedule import Schedule
 # Standard deviations of step time: per run, and per step.
 NOISE = {"quiet": (0.006, 0.04), "noisy": (0.058, 0.08)}
 STEP_SECONDS = 0.22
+_SPELL = 10
 
 BASELINES = tuple(Candidate(Config(text)) for text in (DEFAULT, EXPANDABLE))
 FINALISTS = tuple(Candidate(Config(f"backend:vmm,page_size:{n}MiB")) for n in (8, 32, 128))
@@ -46,6 +47,7 @@ class Scenario:
     trials: int = Budget().trials
     checkpoint: bool = False  # Every 25th step also saves, which takes 20 to 30 steps' time.
     settles: bool = False  # After a flush, a finalist is 20 to 40% slower in steps 4 to 8.
+    drifts: bool = False  # Half of the variance per step comes in spells of about ten steps.
     default_fits: bool = True
     in_turn: bool = True
 
@@ -61,6 +63,8 @@ NOISY = tuple(replace(job, noise="noisy", max_steps=400) for job in QUIET)
 OTHERS = (
     Scenario("Plain, `trials: 40`", trials=40),
     Scenario("Plain", "noisy"),
+    Scenario("Noise comes in spells", drifts=True),
+    Scenario("Noise comes in spells", "noisy", max_steps=400, drifts=True),
     Scenario("Turns cannot work", in_turn=False),
     Scenario("Turns cannot work", "noisy", in_turn=False),
 )
@@ -100,7 +104,11 @@ class Simulation:
     def _rank(self, order: Order) -> RankResult:
         scenario, random = self._scenario, self._random
         seconds = self._work[: order.steps] * random.lognormal(0, self._per_run)
-        seconds *= random.lognormal(0, self._per_step, order.steps)
+        noise = random.normal(0, self._per_step, order.steps)
+        if scenario.drifts:
+            kicks = random.normal(0, self._per_step, order.steps + _SPELL - 1)
+            noise = (noise + np.convolve(kicks, np.full(_SPELL, _SPELL**-0.5), "valid")) / 2**0.5
+        seconds *= np.exp(noise)
         clock = np.zeros(order.steps)
         labels: list[str] = []
         for candidate, count in order.turns or [(order.candidates[0], order.steps)]:

@@ -104,12 +104,9 @@ class Session(ExitStack):
         return self.run([[order]])[0]
 
     def run(
-        self,
-        batches: Batches,
-        watch: Callable[[runs.Progress], None] | None = None,
-        heard: Callable[[Observation], None] | None = None,
+        self, batches: Batches, heard: Callable[[Observation], None] | None = None
     ) -> list[Observation]:
-        """`watch` hears of each run under way about twice a second, and `heard` as it ends."""
+        """`heard` hears of each run as it ends."""
         names = (run.name for run in (*self.journal.of(RunStarted), *self.journal.of(Observation)))
         number = max((int(name.partition("-")[0]) for name in names), default=0)
         orders: dict[str, Order] = {}
@@ -124,8 +121,6 @@ class Session(ExitStack):
             left = now.step_seconds and now.step_seconds * (now.steps - now.step)
             for follower in self.journal.followers:
                 follower.progress(Progress(started[now.name], now.step, left))
-            if watch:
-                watch(now)
 
         ended = []
         with closing(self.cluster.run(queues, self.folder.path / TRIALS, tell)) as results:
@@ -138,9 +133,6 @@ class Session(ExitStack):
                 if name := following.get(result.name):
                     started[name] = self._start(name, orders)
         return ended
-
-    def stop_early(self, name: str) -> None:
-        self.cluster.stop_early(name)
 
     def broken(self, run: Observation, what: str) -> JobBroken:
         """Withdraws the runs that failed, so that the same command tries again after a repair."""

@@ -74,6 +74,14 @@ def test_warm_up_and_a_stall_are_left_out_but_a_recurring_slow_step_counts():
     assert slowdown(in_turn(lambda step: step % 20 == 15)) == pytest.approx(0.12, abs=0.02)
 
 
+def test_a_small_slowdown_rejects_a_setting_only_once_the_round_is_whole():
+    runs, plan = in_turn(lambda step: 0.025 * WORK[step]), Plan((PLAIN, FRUGAL))
+    early = Timing(runs[:2]).compare(VMM, PLAIN)
+    assert early.slowdown - early.margin > 0.01
+    outcomes = [Standing(plan, runs[:count]).judged[VMM].outcome for count in (2, 3)]
+    assert outcomes == ["undecided", "slow"]
+
+
 def test_a_step_that_grows_the_peak_is_left_out():
     base, other = alone(PLAIN, 1, 0), alone(VMM, 1, 1)
     for one in other:
@@ -146,7 +154,6 @@ def test_three_measured_processes_in_turn_give_a_narrow_interval(job, widest):
     ]
     for baseline in (PLAIN, FRUGAL):
         found = Timing(runs).compare(VMM, baseline)
-        print(found)
         assert found.is_complete
         assert found.margin < widest
         assert found.slowdown <= 0.01

@@ -108,8 +108,10 @@ class Standing:
         return judged
 
     def _shown_slow(self, candidate: Candidate) -> str:
+        """Before a round is whole, a busy spell of the machine may have hit one setting alone."""
         found = filter(None, (self.timing.compare(candidate, r) for r in self.rivals(candidate)))
-        least = max((c.slowdown - c.margin for c in found), default=-math.inf)
+        bounds = (c.slowdown - c.margin * (1 if c.is_complete else 2) for c in found)
+        least = max(bounds, default=-math.inf)
         is_slow = least > self.plan.max_slowdown
         return f"Its steps took at least {least:.1%} longer." if is_slow else ""
 
