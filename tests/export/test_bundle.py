@@ -56,6 +56,17 @@ def test_sourcing_a_moved_bundle_loads_its_own_hook_and_library(moved, shell):
     assert sum(path.stat().st_size for path in moved.rglob("*")) < 5e6
 
 
+def test_the_watcher_and_every_other_part_need_nothing_outside_the_bundle(moved):
+    code = (
+        "import autotune, importlib, pkgutil\n"
+        "for part in pkgutil.walk_packages(autotune.__path__, 'autotune.'):\n"
+        "    print(importlib.import_module(part.name).__name__)"
+    )
+    done = activated(moved, BARE_PYTHON, "-c", code)
+    assert done.returncode == 0, done.stderr
+    assert "autotune.runtime.watch.watcher" in done.stdout.split()
+
+
 def test_a_torch_that_it_cannot_serve_fails_with_the_reason(moved, tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '2.11.0+cpu'\nclass version: cuda = None\n")
     done = activated(moved, BARE_PYTHON, "-c", "import torch", PYTHONPATH=str(tmp_path))
