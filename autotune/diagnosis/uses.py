@@ -27,7 +27,9 @@ def at_peak(lifetimes: Lifetimes, steps: Steps) -> Uses | None:
         return None
 
     held = lifetimes.held_at_peak()
-    parts = (weights, kept & ~weights, _gradients(lifetimes, held & ~kept, weights))
+    # Work that ends a trace, such as an evaluation that failed, keeps all and makes no gradient.
+    trains = (lifetimes.born_step < steps.count) | (steps.count not in steps.phases)
+    parts = (weights, kept & ~weights, _gradients(lifetimes, held & ~kept & trains, weights))
     sizes = [int(lifetimes.size_bytes[held & part].sum()) for part in parts]
     return Uses(sizes[0], sizes[1], sizes[2], int(lifetimes.size_bytes[held].sum()) - sum(sizes))
 

@@ -162,7 +162,7 @@ class Session(ExitStack):
             if (warning := self.cluster.check(spec)) and warning not in self.warnings:
                 self.say(warning)
                 self.warnings.append(warning)
-            if self._is_remote and self.cluster.sent:
+            if self.cluster.sent and len(self._checked) == 1:
                 self.say(f"The workers lack {self.cluster.sent}, so it was sent to them.")
         return spec
 

@@ -50,6 +50,7 @@ def ray_cluster(nodes=({"num_cpus": 1}, {"num_cpus": 1}), env=None, client=False
     with ray_session.short_temp_folder() as folder:
         command = [sys.executable, __file__, json.dumps([list(nodes), folder, port])]
         variables = os.environ | ray_session.LOOPBACK | {"RAY_TMPDIR": folder} | (env or {})
+        variables["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Or the server behind `ray://` may crash.
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as host:

@@ -89,7 +89,7 @@ class Simulated:
         self.slots = slots
         self.specs = []
         self.batches = []
-        self.warning = ""
+        self.warning, self.sent = "", None
         self.prices = self.sent = None
 
     def __call__(self):

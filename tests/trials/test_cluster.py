@@ -13,6 +13,7 @@ import network
 import pytest
 from processes import MARK, is_running, marked, pids_in, wait_until
 from ray_cluster import CLIENT_ENV, ray_cluster
+from stand_in_gpu import write_trace
 from trial_jobs import PYTHON, TRAINING, make_spec
 
 from autotune.errors import BadInput, JobBroken
@@ -157,8 +158,6 @@ import os, pathlib, time, torch, torch.distributed as dist
 from autotune.runtime import mark_step
 dist.init_process_group("gloo")
 print("rank", dist.get_rank(), "of", dist.get_world_size(), "knows", os.environ["API_KEY"])
-with open("pids", "a") as file:
-    print(os.getpid(), os.getppid(), file=file)
 with open("nodes", "a") as file:
     print(os.environ["TEST_NODE"], file=file)
 while len(pathlib.Path("nodes").read_text().split()) <= 2:
@@ -172,28 +171,58 @@ while True:
 """
 
 
-def test_a_torchrun_job_spans_two_nodes_and_runs_again_when_one_is_killed(tmp_path):
+@pytest.fixture(scope="module")
+def three_nodes():
+    """Each test that uses it may kill one."""
+    with ray_cluster([{"num_cpus": 1}] * 3, client=True) as cluster:
+        yield cluster
+
+
+def test_a_torchrun_job_spans_two_nodes_and_runs_again_when_one_is_killed(tmp_path, three_nodes):
     (tmp_path / "train.py").write_text(RANKS)
     torchrun = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 1 train.py"
-    job_env = {"GLOO_SOCKET_IFNAME": "lo", "API_KEY": "hunter2"}
-    with ray_cluster([{"num_cpus": 1}] * 3, env={MARK: str(tmp_path)}) as cluster:
-        on = {"address": cluster.address, "steps": 10**6, "job_env": job_env}
-        command = driver(
-            session(tmp_path, [], nodes=4, **on),
-            session(tmp_path, [[("endless", torchrun)]], nodes=2, **on),
-        )
-        with started(command, CLIENT_ENV) as (_, answers):
-            assert "needs 4 nodes" in next(answers)["error"]
-            assert next(answers)["slots"] == 1
-            wait_until(lambda: len(pids_in(tmp_path / "nodes")) == 2)
-            first_attempt = pids_in(tmp_path / "pids")
-            cluster.kill_node(killed := pids_in(tmp_path / "nodes")[0])
-            result = next(answers)
-            assert not any(map(is_running, pids_in(tmp_path / "pids")))
+    job_env = {"GLOO_SOCKET_IFNAME": "lo", "API_KEY": "hunter2", MARK: str(tmp_path)}
+    on = {"address": three_nodes.address, "steps": 10**6, "job_env": job_env}
+    command = driver(
+        session(tmp_path, [], nodes=4, **on),
+        session(tmp_path, [[("endless", torchrun)]], nodes=2, **on),
+    )
+    with started(command, CLIENT_ENV) as (_, answers):
+        assert "needs 4 nodes" in next(answers)["error"]
+        assert next(answers)["slots"] == 1
+        wait_until(lambda: len(pids_in(tmp_path / "nodes")) == 2)
+        assert len(marked(tmp_path)) >= 4
+        three_nodes.kill_node(killed := pids_in(tmp_path / "nodes")[0])
+        result = next(answers)
+        assert not marked(tmp_path)
     assert (result["status"], result["stopped_early"]) == ("ok", True), result
-    assert len(first_attempt) == 4
     assert set(pids_in(tmp_path / "nodes")[2:]) == {0, 1, 2} - {killed}
     steps = len(result["ranks"][0]["losses"])
     assert [(r["rank"], r["losses"]) for r in result["ranks"]] == [(n, [n] * steps) for n in (0, 1)]
     assert "rank 1 of 2 knows [redacted]" in (tmp_path / "endless/log.txt").read_text()
-    wait_until(lambda: not marked(tmp_path))
+
+
+def test_a_search_through_the_ray_client_sends_its_folder_along(tmp_path, three_nodes):
+    """The search sees `mine` mounted on `job`. The nodes see an empty folder there."""
+    if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    for name in ("job", "mine"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "mine/train.py").write_text("import helper")
+    (tmp_path / "mine/helper.py").write_text(
+        "import os; print('on node', os.environ['TEST_NODE'])" + TRAINING
+    )
+    (tmp_path / "mine/autotune.py").write_text("raise ImportError('the wrong autotune')")
+    write_trace(tmp_path / "mine/trace.csv")
+    job = {"command": f"{PYTHON} train.py", "gpus": 0, "steps": 5, "trace": "trace.csv"}
+    (tmp_path / "mine/job.yaml").write_text(json.dumps(job | {"space": {"native": {}}}))
+    command = ["unshare", "-rm", "sh", "-c", 'mount --bind mine job && exec "$@"', "sh"]
+    command += [sys.executable, "-m", "autotune", "search", "job/job.yaml", "--out", "run"]
+    command += ["--json", "--ray-address", three_nodes.client_address]
+    env = os.environ | CLIENT_ENV
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "so it was sent to them" in done.stderr
+    assert json.loads(done.stdout)["steps_seen"] == 5
+    [log] = tmp_path.glob("run/trials/*/log.txt")
+    assert log.read_text().startswith("on node")

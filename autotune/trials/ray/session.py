@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -144,12 +145,24 @@ def _session(
         try:
             # Workers import from the folder Ray starts in, where an `autotune` would shadow ours.
             with contextlib.chdir("/"), while_starting():
-                ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+                _init(options)
         except Exception as error:
             raise JobBroken(redact(f"{problem}: {error}")) from error
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)  # Ray installs its own.
         yield
+
+
+def _init(options: dict[str, Any]) -> None:
+    """The server behind `ray://` forks for each client, and now and then that child crashes."""
+    import ray
+
+    init = functools.partial(ray.init, logging_level=logging.ERROR, log_to_driver=False, **options)
+    try:
+        init()
+    except ConnectionAbortedError:
+        ray.shutdown()
+        init()
 
 
 @contextlib.contextmanager
