@@ -16,8 +16,10 @@ from mlflow_server import client_of
 
 from autotune import jobfile
 from autotune.cli import exported
+from autotune.configs import DEFAULT, Config
 from autotune.errors import BadInput
-from autotune.model.journal import Began, Replayed
+from autotune.model.candidate import Candidate
+from autotune.model.journal import Began, Replayed, RunStarted
 from autotune.outputs.mlflow import Unreachable, choose_uri, fetch, server
 from autotune.outputs.mlflow.follower import MlflowFollower
 from autotune.runtime.probe.ports import free_port
@@ -48,6 +50,8 @@ def publish(folder, uri, result, search_id="new", job_text=""):
     (folder / "job.yaml").write_text(f"name: {result.name}\ncommand: python train.py\n{job_text}")
     follower = MlflowFollower(jobfile.load(folder / "job.yaml"), folder, uri)
     follower.on(Began(search_id=search_id, fingerprint={}, at=1e9))
+    run = {"name": "01-record", "purpose": "record", "steps": 9, "description": "", "at": 1e9 + 1}
+    follower.on(RunStarted(candidates=(Candidate(Config(DEFAULT)),), **run))  # It never ended.
     follower.on(Replayed(conditions="", entries=()))
     follower.finish(result, [])
     follower.close(None)
@@ -117,7 +121,9 @@ def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_
     names = [run.info.run_name for run in runs]
     assert names[:3] == ["winner: vmm", "default", "expandable"]
     assert [run.data.tags.get("outcome") for run in runs].count("winner") == 1
-    assert (len(names), len(set(names))) == (34, 34)
+    assert (len(names), len(set(names))) == (35, 35)
+    assert [run.info.run_name for run in runs if run.info.status != "FINISHED"] == ["01-record"]
+    assert runs[4].info.status == "KILLED"
     assert [run.data.params["expandable"] for run in runs[1:3]] == ["False", "True"]
     assert all(run.data.params.keys() >= {"page_size_mib", "headroom"} for run in runs)
     sizes = sorted({run.data.params["page_size_mib"] for run in runs} - {"n/a"})

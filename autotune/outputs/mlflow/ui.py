@@ -13,6 +13,8 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
+
 from autotune.errors import BadInput, JobBroken
 from autotune.outputs.mlflow.server import QUIET, follow_move, sqlite_uri
 
@@ -39,9 +41,11 @@ def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
     print(
         "Starting MLflow's server. The link follows when it answers.", file=sys.stderr, flush=True
     )
+    server = os.getpid()
     if os.fork() == 0:
         try:
-            _announce(port, link(f"http://{_HOST}:{port}", experiment_id))
+            _announce(server, port, link(f"http://{_HOST}:{port}", experiment_id))
+            _clear_up_after(server)
         finally:
             os._exit(0)
     os.dup2(2, 1)  # The link stands alone on stdout.
@@ -55,9 +59,8 @@ def serve(database: Path, port: int, experiment_id: str | None) -> NoReturn:
     )
 
 
-def _announce(port: int, address: str) -> None:
+def _announce(server: int, port: int, address: str) -> None:
     """Prints the link once the server, which is this process's parent, answers."""
-    server = os.getppid()
     while os.getppid() == server:
         connection = http.client.HTTPConnection(_HOST, port, timeout=60)
         with suppress(OSError, http.client.HTTPException), closing(connection):
@@ -66,3 +69,14 @@ def _announce(port: int, address: str) -> None:
                 print(f"Open {address}", flush=True)
                 return
         time.sleep(0.2)
+
+
+def _clear_up_after(server: int) -> None:
+    """MLflow 2 leaves its workers running when it is told to end."""
+    workers = psutil.Process(server).children(recursive=True)
+    while os.getppid() == server:
+        time.sleep(0.5)
+    for worker in workers:
+        if worker.pid != os.getpid():
+            with suppress(psutil.Error):
+                worker.terminate()
