@@ -24,6 +24,7 @@ from autotune.search.points import decision, proposing
 from autotune.search.points.evidence import Evidence, Sighting
 from autotune.search.points.sampler import PointSampler
 
+RUNS = 15  # The default budget, with the final run.
 STEPS = 35  # That are timed.
 # Standard deviations of step time: per run, and per step.
 NOISE = {"quiet": (0.006, 0.04), "noisy": (0.058, 0.08)}
@@ -49,6 +50,10 @@ class Trials:
             run = Sighting(point, "ok", seconds, job.peak_bytes[point], stopped_early=steps < STEPS)
         self.evidence = replace(self.evidence, sightings=(*self.evidence.sightings, run))
 
+    @property
+    def count(self) -> int:
+        return len(self.evidence.sightings)
+
     def pick(self) -> Parameters:
         chosen = decision.pick(self.evidence)
         return chosen.point if chosen else self.job.grid.today
@@ -58,7 +63,7 @@ def ours(trials: Trials, runs: int, slots: int = 1) -> Parameters:
     sampler = PointSampler(trials.job.grid)
     study = optuna.create_study(sampler=sampler, directions=list(proposing.OBJECTIVES.values()))
     proposer = proposing.Proposer(sampler, study)
-    while points := proposer.propose(trials.evidence, slots, runs - len(trials.evidence.sightings)):
+    while points := proposer.propose(trials.evidence, lambda: slots, runs - trials.count):
         for point in points:
             trials.run(point)
     return trials.pick()
@@ -101,31 +106,30 @@ def rates(
     rows = []
     for seed, job in enumerate(jobs):
         trials = Trials(job, noise, seed)
-        point = method(trials, runs)
-        share, used = job.rate(point) / job.rate(job.best), len(trials.evidence.sightings)
+        point = method(trials, runs - 1)
+        share = job.rate(point) / job.rate(job.best)
         trials.run(point)  # The final run.
         gain = decision.speedup(trials.evidence, point)
         covered = bool(gain and gain.low <= job.rate(point) / job.rate(job.grid.today) <= gain.high)
-        rows.append((share == 1, share >= 1 - CLOSE, share, used, covered))
+        rows.append((share == 1, share >= 1 - CLOSE, share, trials.count, covered))
     return Rates(*map(fmean, zip(*rows, strict=True)))
 
 
 def main(count: int) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     jobs = [made_up(seed) for seed in range(count)]
-    print("| Noise | Method | Runs, at most | Within 3% | Share of best speed | Runs | Interval |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for noise, runs in ("quiet", 11), ("quiet", 15), ("noisy", 15):
-        for method in ours, at_random, doubling:
-            found = rates(method, jobs, noise, runs)
-            print(
-                f"| {noise} | {method.__name__} | {runs} | {found.close:.1%} | {found.speed:.1%} "
-                f"| {found.runs:.1f} | {found.covered:.1%} |",
-                flush=True,
-            )
-    for limit_gib, runs in itertools.product((14, 20, 24, 45), (6, 15)):
-        found = rates(ours, [neox(limit_gib)] * min(count, 200), "quiet", runs)
-        print(f"NeoX, {limit_gib} GiB, {runs} runs: best {found.best:.1%}, {found.runs:.1f} runs")
+    for limit_gib in 14, 20, 24, 45:
+        found = rates(ours, [neox(limit_gib)] * min(count, 100), "quiet", RUNS)
+        print(f"NeoX in {limit_gib} GiB: the best in {found.best:.1%}, after {found.runs:.1f} runs")
+    print("| Noise | Method | Within 3% | Share of best speed | Runs | Interval holds |")
+    print("|---|---|--:|--:|--:|--:|")
+    for noise, method in itertools.product(NOISE, (ours, at_random, doubling)):
+        found = rates(method, jobs, noise, RUNS)
+        print(
+            f"| {noise} | {method.__name__} | {found.close:.1%} | {found.speed:.1%} "
+            f"| {found.runs:.1f} | {found.covered:.1%} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

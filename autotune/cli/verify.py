@@ -25,6 +25,7 @@ def verify(
     """Check an export again, and fail if it has become worse."""
     from autotune import api
     from autotune.outputs.mlflow import choose_uri, fetch
+    from autotune.outputs.settings import spell
     from autotune.search.store.folder import DEFAULT_ROOT
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -35,10 +36,17 @@ def verify(
     if as_json:
         print(found.model_dump_json())
     else:
-        print(found.now.config)
+        print(" ".join(filter(None, (found.now.config, spell(found.now.parameters)))))
+        if gain := found.speedup:
+            print(
+                f"{gain.estimate:.2f} times as fast as today ({gain.low:.2f} to {gain.high:.2f})."
+            )
         for label, candidate in (("Before", found.before), ("Now", found.now)):
             reserved = candidate.peak_reserved_bytes
             figure = f"{format_size(reserved)} reserved" if reserved else candidate.outcome
+            if candidate.parameters and candidate.step_seconds:
+                speed = f"{candidate.step_seconds * 1000:.4g} ms a step"
+                figure = f"{figure}, {speed}" if reserved else speed
             print(f"{label + ':':8}{figure} ({candidate.evidence})")
         print("A regression." if found.regressions else found.unchecked or "No regression.")
     if found.regressions:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autotune.model.result import Judged, SearchResult
+from autotune.outputs import points_table
 from autotune.units import format_size
 
 _NO_FIGURE = {"oom": "does not fit", "unsupported": "unsupported", "failed": "failed"}
@@ -18,8 +19,13 @@ _NO_FIGURE = {"oom": "does not fit", "unsupported": "unsupported", "failed": "fa
 def show(result: SearchResult) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"\n{result.verdict.headline}", style="bold")
-    console.print(_table(result))
-    if result.best:
+    has_memory = not result.tuning or bool(result.traces)
+    if result.tuning:
+        _say_next(console, result)
+        console.print(points_table.table(result.tuning))
+    if has_memory:
+        console.print(_table(result))
+    if result.best and has_memory:
         console.print(f"Winner: {result.best.config}{' (unproven)' * result.unproven}")
     for line in result.verdict.details:
         console.print(f"- {line}")
@@ -31,17 +37,23 @@ def show(result: SearchResult) -> None:
     console.print(f"\nReport: {folder / 'report.html'}")
     if result.mlflow.run_id:
         console.print(f"MLflow: autotune ui {shlex.quote(str(folder))}")
+    if not result.tuning:
+        _say_next(console, result)
+
+
+def _say_next(console: Console, result: SearchResult) -> None:
     if result.apply and result.verdict.kind != "keep":
         line = result.apply.whole_command or result.apply.commands[0]
         console.print(f"Next:   {line}", style="bold")
 
 
 def _table(result: SearchResult) -> Table:
-    table = Table("", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    title = "At the pick" if result.tuning and result.best else ""
+    table = Table(title, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
     for title in ("Reserved", "Efficiency", "Peak is", "Step time", "Slowdown"):
         table.add_column(title, justify="right")
     for label, candidate in (*result.baselines, ("winner", result.best)):
-        if candidate:
+        if candidate and not (result.tuning and label == "current"):  # That is today's point.
             table.add_row(label, *_cells(candidate), style="bold" if label == "winner" else None)
     return table
 
@@ -65,7 +77,7 @@ def _cells(candidate: Judged) -> list[str]:
 
 def _coverage(result: SearchResult) -> str:
     seen = f"Settings replayed: {result.configs_screened}"
-    if result.evidence == "predicted":
+    if result.evidence == "predicted" and not result.tuning:
         return f"{seen}. Nothing was timed on a GPU."
     runs = f"Runs: {len(result.trials)}, of up to {result.steps_seen} steps"
     return f"{seen}. {runs}. Intervals are {result.confidence:.0%} or wider."

@@ -19,6 +19,7 @@ from autotune.outputs import mlflow as tracking
 from autotune.outputs.progress import ProgressLines
 from autotune.search import recording, spilling, tuning
 from autotune.search.explain.summary import summarise
+from autotune.search.points import account, survey, wording
 from autotune.search.present import Present
 from autotune.search.session import Session, SetupChanged
 from autotune.search.store import fingerprint, resuming
@@ -114,6 +115,12 @@ def run_search(
 
 def _search(session: Session, mode: Mode, trace: Trace | None) -> tuple[SearchResult, list[Trace]]:
     today = session.job.grid.today
+    if session.job.parameters and mode != "predict":
+        found = survey.search(session)
+        seen = found.finding.recorded.traces if found.finding else []
+        return account.summarise(session, found), seen
+    if session.job.parameters:
+        session.warnings.append(wording.NEEDS_RUNS)
     if mode == "measure":
         finding = tuning.tune(session, today)
     else:

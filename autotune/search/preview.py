@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from autotune import configs, replay, traces
 from autotune.jobfile import Job
+from autotune.model import points
 from autotune.outputs import mlflow as tracking
 from autotune.search import loop
 from autotune.search.store import resuming
@@ -32,6 +34,9 @@ class Preview(BaseModel):
     stepping_seconds: float | None
     run_folder: str
     tracking_uri: str
+    points: list[dict[str, str | int | float]] = []  # Today's first. Empty without `parameters`.
+    samples_per_step: list[float] = []  # At each of them.
+    points_skipped: int = 0
 
     def lines(self) -> list[str]:
         screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
@@ -44,6 +49,12 @@ class Preview(BaseModel):
             "rehearse": f"one rehearsal of {self.steps} steps, on no GPU",
             "predict": "none: memory is predicted from the trace",
         }
+        if self.points and self.mode != "predict":
+            where = f"{self.gpus} GPU(s) each" if self.gpus else "the CPU"
+            runs[self.mode] = (
+                f"at most {self.max_runs}, of {self.steps} steps on {where}: today's point, then "
+                f"the most promising{', then allocators for the best' * bool(self.gpus)}"
+            )
         return [
             f"Command:  {self.command or 'none'}",
             f"Space:    {self.space_size} combinations of {', '.join(self.backends)}",
@@ -52,7 +63,18 @@ class Preview(BaseModel):
             f"Time:     no confirming run starts after {self.max_seconds / 60:g} min",
             f"Result:   {self.evidence}, in {self.run_folder}",
             f"MLflow:   {self.tracking_uri}",
+            *self._point_lines(),
         ]
+
+    def _point_lines(self) -> Iterator[str]:
+        if self.points:
+            skipped = f", and {self.points_skipped} skipped for a remainder or a zero"
+            skipped *= bool(self.points_skipped)
+            yield f"Points:   {len(self.points)}, today's first{skipped}"
+        for point, samples in zip(self.points, self.samples_per_step, strict=True):
+            label = points.label(tuple((name, str(value)) for name, value in point.items()))
+            change = ", which changes the training" * (samples != self.samples_per_step[0])
+            yield f"  {label}: {samples:,.15g} samples a step{change}"
 
 
 def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None) -> Preview:
@@ -62,6 +84,12 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
     folder = resuming.folder_of(job, out).path
     replays = min(job.budget.replays, job.space.size + 2)
     runs = {"measure": job.budget.trials, "rehearse": 1, "predict": 0}[mode]
+    grid = job.grid.samples if job.parameters else {}
+    tries_points = bool(grid) and mode != "predict"
+    runs, replays = (
+        job.budget.trials if tries_points else runs,
+        replays * bool(job.gpus or not grid),
+    )
     screening_seconds = stepping_seconds = None
     if trace:
         each = replay.replay(trace, configs.parse("backend:vmm")).replay_seconds
@@ -72,7 +100,7 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         stepping_seconds = steps * sum(later) / len(later)
     return Preview(
         mode=mode,
-        evidence="measured" if mode == "measure" else "predicted",
+        evidence="measured" if mode == "measure" or tries_points else "predicted",
         command=job.command_line and redact(job.command_line, job.env),
         steps=job.steps,
         max_steps=job.step_limit,
@@ -86,4 +114,7 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         stepping_seconds=stepping_seconds,
         run_folder=str(folder),
         tracking_uri=tracking.without_password(loop.tracking_uri_of(out, uri)),
+        points=[points.typed(point) for point in grid],
+        samples_per_step=list(grid.values()),
+        points_skipped=job.grid.skipped,
     )

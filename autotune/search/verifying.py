@@ -13,8 +13,9 @@ from autotune.configs.torch_options import release
 from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.jobfile import Job
+from autotune.model import points
 from autotune.model.candidate import Candidate
-from autotune.model.result import Evidence, Judged
+from autotune.model.result import Evidence, Judged, Ratio
 from autotune.outputs import export
 from autotune.outputs.progress import ProgressLines
 from autotune.search import loop
@@ -24,6 +25,7 @@ from autotune.search.judge.plan import Plan
 from autotune.search.judge.prediction import predicted
 from autotune.search.judge.rule import REJECTED
 from autotune.search.judge.standing import Standing
+from autotune.search.points import rechecking
 from autotune.search.present import Present
 from autotune.search.propose.orders import Order
 from autotune.search.propose.replays import Conditions
@@ -49,6 +51,7 @@ class Verification(BaseModel):
     before: Judged
     now: Judged
     rival: Judged  # The best baseline of the search, as it does now.
+    speedup: Ratio | None = None  # With `parameters`: the pick over today's point, as it is now.
 
 
 def verify(
@@ -62,15 +65,21 @@ def verify(
     if result.best is None:
         raise BadInput(f"The search in {folder.path} found nothing that fits, and has no export.")
     job = jobfile.load(job_file or result.job_file)
-    job = job.at(job.grid.today)
+    point = rechecking.point_of(job, result.best)
+    is_todays = point == job.grid.today
     variables = export.read_env_file(folder.path / EXPORTS["env"])
     exported = Present.of(job, variables)
     usable = [c for c in result.baselines.all() if c.outcome == "baseline" and c.efficiency]
+    usable = [c for c in usable if c.parameters == result.best.parameters]
     rival = min(usable, key=lambda c: c.peak_reserved_bytes or 0, default=None)
     theirs = configs.Config(rival.config if rival else configs.EXPANDABLE)
-    pair = Candidate(exported.config), Candidate(theirs)
-    unchecked, is_upgraded = None, False
-    if loop.mode_of(job, bool(ray_address or cluster)) == "measure":
+    is_on_cpu = bool(result.tuning) and not job.gpus
+    pair = (
+        Candidate(exported.config, point),
+        Candidate(exported.config if is_on_cpu else theirs, point),
+    )
+    unchecked, is_upgraded, speedup = None, False, None
+    if is_on_cpu or loop.mode_of(job, bool(ray_address or cluster)) == "measure":
         make = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
         scratch = RunFolder(folder.path / "verify")
         with folder.locked():
@@ -78,7 +87,11 @@ def verify(
             scratch.path.mkdir()
             with Session(job, scratch, Journal(scratch), make, say) as session:
                 session.present = exported
-                now, other = _measure(session, pair, export.render(variables, "shell"))
+                today = None if is_todays else result.baselines.current
+                now, other = _measure(session, pair, export.render(variables, "shell"), today)
+                speedup = rechecking.speedup(session, point) if today else None
+    elif not is_todays:
+        raise BadInput(f"{job.path}: its trace is of today's point. Verify the pick on a GPU.")
     elif job.trace is None:
         raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
     else:
@@ -90,6 +103,9 @@ def verify(
         unchecked = _newer_torch(installed, trace.stated_torch or searched_with)
         is_upgraded = bool(unchecked) and release(installed or "") != release(searched_with or "")
     regressions = _regressions(result.best, now, other, result.seeded is not False)
+    if speedup and speedup.high < 1:
+        regressions.append(f"It is now slower than today's point: {speedup.estimate:.2f} times.")
+    now.parameters = other.parameters = points.typed(point)
     return Verification(
         ok=not (regressions or is_upgraded),
         evidence=now.evidence,
@@ -98,15 +114,20 @@ def verify(
         before=result.best,
         now=now,
         rival=other,
+        speedup=speedup,
     )
 
 
-def _measure(session: Session, pair: Pair, script: str) -> tuple[Judged, Judged]:
+def _measure(
+    session: Session, pair: Pair, script: str, today: Judged | None
+) -> tuple[Judged, Judged]:
+    """With `today`, that point runs too."""
     job, (ours, rival) = session.job, pair
     orders = [
         Order("confirm", (one,), job.steps, exported_script=script if one == ours else None)
         for one in list(dict.fromkeys(pair)) * _ROUNDS
     ]
+    orders += [rechecking.todays_order(job, today)] if today else []
     session.journal.follow([ProgressLines(session.say, session.folder.path, len(orders))])
     plan = Plan(
         (rival,),
@@ -114,7 +135,8 @@ def _measure(session: Session, pair: Pair, script: str) -> tuple[Judged, Judged]
         memory_limit_bytes=job.memory_limit,
         steps=job.steps,
     )
-    judged = Standing(plan, session.run([orders])).judged
+    session.run([orders])
+    judged = Standing(plan, session.journal.observations(ours.parameters)).judged
     return judged[ours], judged[rival]
 
 

@@ -31,6 +31,7 @@ class Sighting:
     step_seconds: float | None = None
     peak_bytes: int | None = None  # Under the allocator that needs least. After `oom`, at least.
     headroom_bytes: int = 0
+    netted_bytes: int = 0  # What a rare step needs beyond both, and `spill` would take.
     stopped_early: bool = False
     may_pass: bool = False  # It failed in a way that need not happen again.
 
@@ -57,8 +58,9 @@ class Tried:
 
     @property
     def may_pass(self) -> bool:
-        """It has failed, but deserves one more run."""
-        return len(self.runs) == 1 and self.runs[0].may_pass
+        """It has failed, but deserves another run: again, or under another allocator."""
+        is_repeated = sum(run.ending == "failed" for run in self.runs) > 1
+        return all(run.may_pass for run in self.runs) and not is_repeated
 
     @property
     def is_whole(self) -> bool:
@@ -99,6 +101,11 @@ class Evidence:
 
     def fits(self, size_bytes: int | None) -> bool:
         return (size_bytes or 0) <= (self.limit_bytes or math.inf)
+
+    def needs_net(self, tried: Tried) -> bool:
+        return self.fits(tried.needed_bytes) != self.fits(
+            tried.needed_bytes + tried.highest.netted_bytes
+        )
 
     @cached_property
     def fitting(self) -> list[Tried]:

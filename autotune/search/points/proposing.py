@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 import optuna
@@ -27,8 +28,13 @@ class Proposer:
         self._asked: dict[Parameters, optuna.Trial] = {}
         self._told = 0
 
-    def propose(self, evidence: Evidence, slots: int, runs_left: int) -> list[Parameters]:
-        """Up to `slots` points, to run at the same time. None when the answer is in."""
+    def propose(
+        self, evidence: Evidence, slots: Callable[[], int], runs_left: int
+    ) -> list[Parameters]:
+        """Points to run at the same time, or none when the answer is in.
+
+        `slots` may start a cluster, so it is asked only when there is something to run.
+        """
         self.tell(evidence)
         self._sampler.evidence = evidence
         today = evidence.tried.get(evidence.grid.today)
@@ -37,13 +43,12 @@ class Proposer:
             self._ask(evidence.grid.today)
         elif chosen and not chosen.is_whole and runs_left > 0:
             self._ask(chosen.point)
-        while today and len(self._asked) < min(slots, runs_left):
-            if self._sampler.promising(self._study):
-                self._ask(None)
-            elif waiting := [p for p in decision.repeats(evidence) if p not in self._asked]:
-                self._ask(waiting[0])
-            else:
+        while today and not today.may_pass and len(self._asked) < runs_left:
+            waiting = [point for point in decision.repeats(evidence) if point not in self._asked]
+            explores = self._sampler.promising(self._study)
+            if not (explores or waiting) or len(self._asked) >= slots():
                 break
+            self._ask(None if explores else waiting[0])
         return list(self._asked)
 
     def _ask(self, point: Parameters | None) -> None:

@@ -90,6 +90,7 @@ class PointSampler(optuna.samplers.BaseSampler):
     def _chance_to_fit(self) -> np.ndarray:
         limit = self.evidence.limit_bytes
         sized = [t for t in self.evidence.tried.values() if t.ending in ("ok", "oom")]
+        sized = [tried for tried in sized if not tried.may_pass]  # Another allocator may do.
         if not limit or not sized:
             return np.ones(len(self._points))
         is_cut = [tried.ending == "oom" for tried in sized]

@@ -1,0 +1,188 @@
+"""Whole searches over a job's parameters, on a made-up GPU."""
+
+import json
+import math
+
+import pytest
+from stand_in_gpu import fail
+from stand_in_points import GIB, JOB, SPACE, Neox, point_of, varying
+
+from autotune import jobfile
+from autotune.errors import BadInput, JobBroken
+from autotune.outputs import terminal
+from autotune.outputs.export import parameters_in, read_env_file
+from autotune.search.preview import preview
+from autotune.search.store.folder import RunFolder
+from autotune.search.verifying import verify
+
+TODAY = {"batch": 4, "accumulate": 8, "checkpointing": "--checkpointing"}
+IN_24_GIB = f"{JOB}{SPACE}memory_limit: 24GiB\n"
+
+
+def chosen(result):
+    return result.best.parameters["batch"], bool(result.best.parameters["checkpointing"])
+
+
+def tried(result, batch, checkpointing):
+    key = batch, "--checkpointing" * checkpointing
+    points = result.tuning.points
+    return next(p for p in points if (p.parameters["batch"], p.parameters["checkpointing"]) == key)
+
+
+def test_the_result_the_export_and_verify_carry_the_fastest_point_that_fits(
+    search, tmp_path, capsys
+):
+    gpu = Neox(tmp_path, slots=2)
+    result = search(gpu, IN_24_GIB + "budget: {trials: 10}\n")
+    assert result.best.parameters == {"batch": 8, "accumulate": 4, "checkpointing": ""}
+    assert result.best.samples_per_second == pytest.approx(32 / 0.351, rel=0.01)
+    assert result.baselines.current.parameters == TODAY
+    gain = result.tuning.speedup
+    assert gain.low < gain.estimate == pytest.approx(890 / 351, rel=0.01) and gain.high > 2.6
+    assert [len(wave) for wave in gpu.batches[:2]] == [1, 2]  # A broken command costs one run.
+    assert (gpu.specs[-1].memory_limit_bytes, point_of(gpu.specs[-1])) == (24 * GIB, (8, False))
+    assert tried(result, 32, False) in result.tuning.front  # It answers for a larger card too.
+    assert tried(result, 32, False).outcome == "oom"
+
+    stored = json.loads((tmp_path / "run/result.json").read_text())
+    for entry in (stored["best"], *stored["baselines"].values(), *stored["finalists"]):
+        assert entry["parameters"] and {"samples_per_second", "peak_spilled_bytes"} <= set(entry)
+    assert parameters_in(read_env_file(tmp_path / "run/best.env"))["batch"] == "8"
+    terminal.show(result)
+    headline, command = capsys.readouterr().out.strip().splitlines()[:2]
+    assert headline.startswith("2.5") and "times as fast as today" in headline
+    assert command.endswith("best.sh && python train.py --batch 8 --accumulate 4")
+
+    again = Neox(tmp_path)
+    assert search(again, IN_24_GIB + "budget: {trials: 10}\n").best == result.best
+    assert not again.specs
+
+    found = verify(RunFolder(tmp_path / "run"), cluster=again)
+    assert found.ok and found.now.parameters == result.best.parameters
+    assert found.speedup.estimate == pytest.approx(gain.estimate, rel=0.02)
+    assert [point_of(spec) for spec in again.specs[-2:]] == [(8, False), (4, True)]
+    (tmp_path / "job.yaml").write_text(IN_24_GIB.replace(" 8,", ""))
+    with pytest.raises(BadInput, match="no longer give the point"):
+        verify(RunFolder(tmp_path / "run"), cluster=again)
+
+
+def test_a_larger_budget_goes_on_and_hopeless_points_stop_early(search, tmp_path):
+    short = search(Neox(tmp_path), IN_24_GIB + "budget: {trials: 4}\n")
+    assert any("The budget ended after 4 of 12 points" in line for line in short.warnings)
+    gpu = Neox(tmp_path)
+    result = search(gpu, IN_24_GIB)
+    assert chosen(result) == (8, False) and len(gpu.specs) == len(result.trials) - 4
+    stopped = [point for point in result.tuning.points if point.stopped_early]
+    assert stopped and all(point.step_seconds > 1.5 * 0.351 for point in stopped)
+
+
+def test_varying_peaks_get_headroom_that_holds_and_the_user_may_set_it(search, tmp_path):
+    result = search(Neox(tmp_path, varying), IN_24_GIB)
+    (pick,) = (point for point in result.tuning.points if point.outcome == "accepted")
+    activations = pick.peak_requested_bytes - 8 * GIB
+    longest = max(map(varying, range(5000))) / max(map(varying, range(12)))
+    assert activations * longest + 8 * GIB < pick.needed_bytes <= 24 * GIB
+    assert chosen(result) != (8, False)
+    assert any("of headroom: by that spread" in line for line in result.verdict.details)
+    assert chosen(search(Neox(tmp_path, varying), IN_24_GIB + "headroom: 0%\n")) == (8, False)
+
+
+def test_a_longer_batch_in_the_final_run_changes_the_pick(search, tmp_path):
+    result = search(Neox(tmp_path, lambda step: 1.5 if step == 15 else 1), IN_24_GIB)
+    assert chosen(result) == (16, True)
+    assert tried(result, 8, False).outcome == "oom"
+
+
+def test_a_point_that_only_stitching_fits_is_found_without_a_failed_run(search, tmp_path):
+    def wasteful(spec, result):
+        assert result.status == "ok" or spec.memory_limit_bytes < 80 * GIB
+
+    text = f"{JOB}{SPACE}memory_limit: 20186MiB\n"  # Its tensors take 20183 MiB.
+    result = search(Neox(tmp_path, change=wasteful), text)
+    assert chosen(result) == (8, False) and result.best.config.startswith("backend:vmm")
+    assert {trial.status for trial in result.trials} == {"ok"}
+
+
+def test_points_that_diverge_or_crash_are_rejected(search, tmp_path):
+    def spoil(spec, result):
+        if point_of(spec) == (8, False):
+            result.ranks[0].losses[5:] = [math.nan] * 3
+        if point_of(spec) == (32, True):
+            fail(result, "crashed", "It exited with 1.")
+
+    result = search(Neox(tmp_path, change=spoil), IN_24_GIB)
+    assert chosen(result) == (16, True)
+    assert tried(result, 8, False).outcome == "wrong_loss"
+    assert tried(result, 32, True).outcome == "failed"
+
+
+def test_a_job_that_expandable_segments_break_is_searched_under_its_own_allocator(search, tmp_path):
+    def refuse(spec, result):
+        if "expandable" in spec.config or spec.turns:
+            fail(result, "crashed", "Tensors cannot be shared.")
+
+    result = search(Neox(tmp_path, change=refuse), IN_24_GIB)
+    assert (chosen(result), result.best.config) == ((8, False), "backend:native")
+
+
+def test_a_change_of_the_samples_per_step_is_said_plainly(search, tmp_path):
+    text = IN_24_GIB.replace("32 / batch", "[1]")
+    result = search(Neox(tmp_path), text)
+    assert "This changes the training: a step has 32 samples" in result.verdict.details[0]
+    assert "change from 4 to 32" in result.warnings[0]
+    plan = preview(jobfile.load(tmp_path / "job.yaml"), tmp_path / "run", None, None)
+    assert len(plan.points) == 12 and plan.points[0] == TODAY | {"accumulate": 1}
+    assert plan.lines()[-1].endswith("32 samples a step, which changes the training")
+
+
+@pytest.mark.parametrize(
+    ("limit", "card_gib", "advice"),
+    [("memory_limit: 12GiB\n", 80, "needs 13.25 GiB"), ("", 12, "List smaller values")],
+)
+def test_nothing_fits(search, tmp_path, limit, card_gib, advice):
+    result = search(Neox(tmp_path, card_gib=card_gib), f"{JOB}{SPACE}{limit}budget: {{trials: 4}}")
+    assert (result.best, result.apply, result.verdict.kind) == (None, None, "nothing_fits")
+    assert advice in result.verdict.headline
+    terminal.show(result)
+
+
+def test_a_job_that_does_not_fit_today_gets_a_point_that_does(search, tmp_path):
+    text = JOB.replace("[4, 1, 2, 8, 16, 32]", "[32, 4, 8, 16]") + SPACE
+    result = search(Neox(tmp_path, card_gib=15), text)
+    assert (chosen(result), result.tuning.speedup) == ((8, True), None)
+    assert result.verdict.headline.startswith("Today's point does not work")
+
+
+def test_a_broken_command_costs_one_run(search, tmp_path):
+    gpu = Neox(tmp_path, change=lambda _spec, result: fail(result, "crashed", "No such file."))
+    with pytest.raises(JobBroken, match="does not work with today's values"):
+        search(gpu, IN_24_GIB)
+    assert len(gpu.specs) == 1
+
+
+def rare_long_batch(step):
+    return 1.5 if step == 30 else 1
+
+
+@pytest.mark.parametrize(("limit", "card_gib"), [("memory_limit: 24GiB\n", 80), ("", 25)])
+def test_a_net_lets_the_pick_be_sized_for_the_usual_batch(search, tmp_path, limit, card_gib):
+    text = JOB.replace("steps: 12\nmax_steps: 40", "steps: 60") + SPACE + limit
+    without = search(Neox(tmp_path, rare_long_batch, card_gib=card_gib), text)
+    assert without.best.parameters["checkpointing"]
+    gpu = Neox(tmp_path, rare_long_batch, card_gib=card_gib)
+    result = search(gpu, text + "spill: 4GiB\n", fresh=True)
+    assert chosen(result) == (8, False)
+    assert "spill:4GiB" in result.best.config and 0 < result.best.peak_spilled_bytes < 2 * GIB
+    assert "sized for the usual batch" in result.verdict.details[1]
+
+
+def test_no_pick_rests_on_a_net_that_failed(search, tmp_path):
+    def refuse(spec, result):
+        if any("spill" in text for text in (spec.config, *(turn.config for turn in spec.turns))):
+            fail(result, "unsupported", "No host pages.")
+
+    text = IN_24_GIB + "spill: 8GiB\nbudget: {trials: 30}\n"
+    result = search(Neox(tmp_path, varying, refuse), text)
+    assert chosen(result) == chosen(search(Neox(tmp_path, varying), IN_24_GIB, fresh=True))
+    assert chosen(search(Neox(tmp_path, varying), text, fresh=True)) == (8, False)
+    assert any("no setting with one passed" in line for line in result.warnings)

@@ -1,0 +1,95 @@
+"""A made-up GPU for jobs with parameters: GPT-NeoX 1.4B, with the figures measured on an H100."""
+
+import random
+import shlex
+
+from stand_in_gpu import MIB, Simulated
+
+from autotune import traces
+from autotune.configs import Config
+
+GIB = 1 << 30
+JOB = """
+command: python train.py --batch {batch} --accumulate {accumulate} {checkpointing}
+parameters:
+  batch: [4, 1, 2, 8, 16, 32]
+  accumulate: 32 / batch
+  checkpointing: ["--checkpointing", ""]
+samples_per_step: batch * accumulate
+steps: 12
+max_steps: 40
+"""
+SPACE = "space: {vmm: {page_size: [2MiB, 64MiB]}}\n"
+
+# Milliseconds a step and GiB of tensors, with checkpointing and without.
+_TABLE = {
+    1: ((3533, 13.24), (1652, 13.24)),
+    2: ((2008, 13.24), (826, 13.24)),
+    4: ((890, 13.24), (418, 15.16)),
+    8: ((449, 13.32), (351, 19.71)),
+    16: ((403, 16.04), (334, 28.80)),
+    32: ((388, 18.83), (323, 44.36)),
+}
+_WEIGHTS_GIB, _BLOCKS = 8, 24
+
+
+def point_of(spec):
+    """The batch, and whether it is checkpointed, as the command says."""
+    words = shlex.split(spec.command)
+    return int(words[words.index("--batch") + 1]), "--checkpointing" in words
+
+
+def varying(step):
+    """Lengths as padding to the longest sample gives them."""
+    rng = random.Random(step)
+    return max(rng.uniform(0.2, 0.5) ** rng.uniform(0.2, 2) for _ in range(3))
+
+
+class Neox(Simulated):
+    """`length(step)` scales that step's activations. `change(spec, result)` may alter a result."""
+
+    def __init__(self, folder, length=lambda _step: 1, change=None, card_gib=80, slots=1):
+        self._folder, self._length, self._card_bytes = folder, length, card_gib * GIB
+        self._then = change
+        super().__init__(self._write((4, True), 1, GIB).path, self._finish, slots=slots)
+
+    def run(self, batches, folder, on_progress=None):
+        waves = [*self.batches, batches]
+        for spec in (spec for batch in batches for spec in batch):
+            limit = min(spec.memory_limit_bytes or self._card_bytes, self._card_bytes)
+            self.trace = self._write(
+                point_of(spec), spec.steps, limit + Config(spec.config).spill_bytes
+            )
+            on_card = spec.model_copy(update={"memory_limit_bytes": limit})
+            yield from super().run([[on_card]], folder, on_progress)
+        self.batches = waves
+
+    def _write(self, point, steps, room_bytes):
+        """As a recording does, it ends with the request that failed."""
+        milliseconds, peak_gib = _TABLE[point[0]][not point[1]]
+        rows = ["op,id,bytes,stream,step_us,note", f"m,,,,,card_bytes={self._card_bytes}"]
+        rows.append(f"a,0,{_WEIGHTS_GIB * GIB},0,,")
+        for step in range(steps):
+            size = int((peak_gib - _WEIGHTS_GIB) * GIB * self._length(step) / _BLOCKS)
+            blocks = range(len(rows), len(rows) + _BLOCKS)
+            rows += [f"a,{block},{size},0,," for block in blocks]
+            if (fitting := (room_bytes - _WEIGHTS_GIB * GIB) // size) < _BLOCKS:
+                del rows[blocks[max(fitting, 0)] + 1 :]
+                break
+            rows += [f"f,{block},,,," for block in blocks]
+            rows.append(f"s,,,,{milliseconds * 1000},")
+        path = self._folder / f"neox-{point[0]}-{point[1]}-{steps}.csv"
+        path.write_text("\n".join(rows) + "\n")
+        return traces.load(path)
+
+    def _finish(self, spec, result):
+        rank, (batch, checkpointing) = result.ranks[0], point_of(spec)
+        seconds = _TABLE[batch][not checkpointing][0] / 1000
+        rng = random.Random(spec.name)
+        rank.card_bytes = self._card_bytes
+        rank.peak_card_used_bytes = rank.peak_reserved_bytes + 700 * MIB
+        rank.step_seconds = [seconds * rng.lognormvariate(0, 0.002) for _ in rank.step_seconds]
+        if seconds > (spec.give_up_step_seconds or seconds):
+            rank.step_seconds, result.stopped_early = rank.step_seconds[:5], True
+        if self._then:
+            self._then(spec, result)
