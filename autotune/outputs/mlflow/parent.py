@@ -85,10 +85,10 @@ def _description(result: SearchResult) -> str:
         lines += [f"To apply it:\n\n{indent(line, '    ')}" for line in result.apply.commands[:1]]
     if result.tuning:
         lines.append("\n".join(_points(result.tuning)))
-    if not result.tuning or result.screened:
+    if not result.tuning or (best and result.screened):
         lines.append("\n".join(_settings(result)))
     lines.append("\n".join(f"- {as_markdown(detail)}" for detail in result.verdict.details))
-    lines.append("The report, its plots and the export are under Artifacts.")
+    lines.append("The report, its plots and any export are under Artifacts.")
     return "\n\n".join(lines)
 
 
