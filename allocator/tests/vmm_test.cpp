@@ -134,6 +134,16 @@ TEST_CASE("a job that flushes in every step gets few pages and no views, while t
   CHECK(maps_in_a_late_step(368 * MiB) > 350 / 16);
 }
 
+TEST_CASE("a request that cannot fit does not take the card on its way to failing") {
+  for (const char* config : {"backend:vmm", "backend:vmm,expandable:False", "backend:async"}) {
+    SimulatedDevice device(8 * GiB);
+    Allocator allocator(device, parse_config(config));
+    CHECK_THROWS_AS(allocator.allocate(9 * GiB, 0), OutOfMemory);
+    CHECK(device.totals()[Call::kCreatePage].calls == 0);
+    CHECK(device.totals()[Call::kPoolAllocate].calls == 0);
+  }
+}
+
 TEST_CASE("the device's granularity is used, or refused by name") {
   for (const Bytes granularity : {64 * KiB, 8 * MiB}) {
     Rig rig("min_page_size:2MiB", 256 * MiB, {granularity});

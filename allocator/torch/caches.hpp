@@ -123,6 +123,20 @@ class Caches {
     each_bundled([](at_allocator* each) { check(at_empty_cache(each)); });
   }
 
+  // For a request of `stream` that torch's allocator could not serve. Says whether it was allowed.
+  // A capture that is about to begin waits in `brief`.
+  bool make_room_for_pool(cudaStream_t stream) {
+    const Guard guard(mutex_);
+    if (routes.capture() == AT_CAPTURING && !routes.serves_no_capture(stream)) return false;
+    each_bundled([&](at_allocator* each) {
+      check(at_set_capture(each, AT_CAPTURE_MAY_BEGIN));
+      const int status = at_empty_cache(each);
+      brief(each);
+      check(status);
+    });
+    return true;
+  }
+
   History history;
   Routes routes;
   std::atomic<int64_t> failures{0};  // Out-of-memory errors that reached the job.

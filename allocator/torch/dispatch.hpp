@@ -141,12 +141,11 @@ class Dispatch {
       try {
         return from_torchs(bytes, device, stream);
       } catch (const c10::OutOfMemoryError&) {
-        if (flushed || on(device).routes.capture() == AT_CAPTURING) {
+        if (flushed || !on(device).make_room_for_pool(stream)) {
           announce_failure(bytes, device, stream, false);
           throw;
         }
       }
-      on(device).empty_bundled();
     }
   }
 

@@ -32,7 +32,11 @@ struct Labels {
   std::string user;
 };
 inline thread_local Labels* labels = nullptr;
-inline Labels& own_labels() { return *(labels ? labels : labels = new Labels); }
+inline std::atomic<bool> any_labels{false};  // Cheaper to read than a thread's variable.
+inline Labels& own_labels() {
+  any_labels = true;
+  return *(labels ? labels : labels = new Labels);
+}
 
 // The stack of the call under way. It is gathered before any lock is taken, since that needs the
 // GIL, and the events of the call pick it up here.
@@ -69,8 +73,10 @@ class History {
   }
 
   void record(TraceEntry::Action action, uint64_t address, uint64_t bytes, uint64_t stream) {
-    Context context = CallStack::current();
+    const bool stacks = recording.when.load(std::memory_order_relaxed) != RecordContext::NEVER;
+    Context context = stacks ? CallStack::current() : nullptr;
     const Guard guard(mutex_);
+    if (action == TraceEntry::FREE_COMPLETED && completes_last(address)) return;
     if (action == TraceEntry::ALLOC && context) allocated_at_[address] = context;
     if (action == TraceEntry::FREE_REQUESTED && !allocated_at_.empty()) {
       // Without a stack of its own, a free carries that of its allocation, as in torch.
@@ -78,9 +84,11 @@ class History {
       if (known && !context) context = std::move(known.mapped());
     }
     if (recording.when < RecordContext::ALLOC) context = nullptr;
-    Entry entry{action, address, bytes, stream, c10::getApproximateTime(), std::move(context),
-                nullptr};
-    if (labels && (!labels->user.empty() || !labels->compiling.empty())) {
+    Entry entry{
+        action, false, address, bytes, stream, c10::getApproximateTime(), std::move(context),
+        nullptr};
+    if (any_labels.load(std::memory_order_relaxed) && labels &&
+        (!labels->user.empty() || !labels->compiling.empty())) {
       entry.labels = std::make_shared<Labels>(*labels);
     }
     // NCCL registers each new segment that it hears of, which ours are not fit for.
@@ -91,6 +99,7 @@ class History {
     if (ring_.size() < recording.most_entries) return ring_.push_back(std::move(entry));
     ring_[oldest_] = std::move(entry);
     if (++oldest_ == ring_.size()) oldest_ = 0;
+    __builtin_prefetch(&ring_[std::min(oldest_ + 2, ring_.size() - 1)], 1);
   }
 
   // After `recording` has changed.
@@ -125,11 +134,14 @@ class History {
     entries.erase(std::remove_if(entries.begin(), entries.end(), failure), entries.end());
     const size_t theirs = entries.size();
     const Guard guard(mutex_);
-    entries.reserve(theirs + ring_.size());
+    entries.reserve(theirs + 2 * ring_.size());
     for (size_t i = 0; i < ring_.size(); ++i) {
       const Entry& entry = ring_[(oldest_ + i) % ring_.size()];
       entries.push_back(in_torchs_form(entry));
       entries.back().time_.t_ = nanoseconds(entry.time) / 1000;
+      if (!entry.completed) continue;
+      entries.push_back(entries.back());
+      entries.back().action_ = TraceEntry::FREE_COMPLETED;
     }
     std::inplace_merge(entries.begin(), entries.begin() + theirs, entries.end(),
                        [](const auto& a, const auto& b) { return a.time_.t_ < b.time_.t_; });
@@ -164,11 +176,20 @@ class History {
   // Smaller and quicker to fill in than torch's own.
   struct Entry {
     TraceEntry::Action action;
+    bool completed;  // A free that was requested, and completed at once.
     uint64_t address, bytes, stream;
     c10::approx_time_t time;
     Context context;
     std::shared_ptr<Labels> labels;
   };
+
+  // Most frees complete at once, and then one entry stands for both events.
+  bool completes_last(uint64_t address) {
+    if (ring_.empty() || !trackers_.empty() || recording.skipped_actions != 0) return false;
+    Entry& last = ring_[(oldest_ ? oldest_ : ring_.size()) - 1];
+    if (last.action != TraceEntry::FREE_REQUESTED || last.address != address) return false;
+    return last.completed = true;
+  }
 
   TraceEntry in_torchs_form(const Entry& entry) const {
     const auto stream = reinterpret_cast<cudaStream_t>(entry.stream);

@@ -44,6 +44,13 @@ class Routes {
     return AT_TORCH_RELEASE >= 213 ? AT_CAPTURE_MAY_BEGIN : AT_CAPTURING;
   }
 
+  // Whether the one route there is serves `stream` outside a capture, as a MemPool's does.
+  bool serves_no_capture(cudaStream_t stream) const {
+    auto status = cudaStreamCaptureStatusActive;
+    return captures_ == 0 && count_ == 1 && cudaStreamIsCapturing(stream, &status) == cudaSuccess &&
+           status == cudaStreamCaptureStatusNone;
+  }
+
   // Pools that also serve other requests once memory has run out.
   void set_lends(MempoolId_t pool, bool lends) {
     const Guard guard(mutex_);

@@ -10,6 +10,14 @@ namespace autotune {
 
 inline constexpr Bytes kLargestSmallBlock = MiB;
 
+// The driver would hand out the whole card before it refused, and other processes and libraries
+// would fail meanwhile. Asking first costs a call, which only large growth is worth.
+inline void refuse_hopeless_growth(Device& device, Bytes bytes) {
+  if (bytes >= 256 * MiB && bytes > device.card_memory().free_bytes) {
+    throw OutOfMemory("the card is full");
+  }
+}
+
 struct Block {
   Address address = 0;
   std::uint64_t token = 0;  // The backend's own handle.

@@ -34,7 +34,7 @@ def train(model, steps=6):
 
 
 def limit(mib):
-    torch.cuda.set_per_process_memory_fraction(mib * MIB / torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction((mib * MIB + 1) / torch.cuda.mem_get_info()[1])
 
 
 def flush():

@@ -11,7 +11,7 @@ Owner gap_in(Memory memory) { return Heap::owner_in(memory, kGap); }
 }  // namespace
 
 Heap::Heap(Device& device, const Events& events, Bytes range_bytes)
-    : pages(device, events), epochs(device), range_bytes_(range_bytes) {
+    : pages(device, events), epochs(device), device_(device), range_bytes_(range_bytes) {
   look_up(0);
 }
 
@@ -39,6 +39,7 @@ SpanId Heap::grow(Owner owner, Bytes bytes, const Growth& growth, Bytes room_byt
       std::tie(gap, added_bytes) = std::pair(id, need);
   }
   if (added_bytes > room_bytes) throw OutOfMemory("the memory limit is reached");
+  if (growth.memory == Memory::kCard) refuse_hopeless_growth(device_, added_bytes);
   if (gap == kNoSpan) {
     const Extent range = pages.add_range(std::max(added_bytes, range_bytes_), growth.memory);
     gap = spans.add_range(range, gap_in(growth.memory));

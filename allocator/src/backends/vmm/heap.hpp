@@ -66,6 +66,7 @@ class Heap {
   bool splits_page(SpanId hole) const;
   std::vector<SpanId> all_holes() const;
 
+  Device& device_;
   const Bytes range_bytes_;
   std::vector<std::pair<Stream, Owner>> streams_;
   // Who grows in each range. Pages of two owners in turn would each end in a hole of no use.
