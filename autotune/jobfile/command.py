@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from autotune.jobfile import template
 from autotune.jobfile.document import Location, Wrong
 from autotune.jobfile.parameters import Declared, undeclared
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
+from autotune.units import nearest
 from autotune.variables import TRIAL_DIR, VARIABLE_NAME
 
 _NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]?dir) ?\}")
@@ -78,6 +78,8 @@ def _check_declared(text: str, at: Location, parameters: Declared) -> None:
     for name in dict.fromkeys(template.PLACEHOLDER.findall(text)):
         if name in parameters and at[-1] in ALLOCATOR_VARIABLES:
             raise Wrong(f"the allocator is searched under `space`, not by `{{{name}}}`.", *at)
-        is_meant = name in meant or difflib.get_close_matches(name, parameters, cutoff=0.8)
+        if name in parameters and "{{" + name + "}}" in text:
+            raise Wrong(f"`{{{{{name}}}}}` would keep one pair of braces. Write `{{{name}}}`.", *at)
+        is_meant = name in meant or nearest(name, parameters, likeness=0.8)
         if is_meant and name not in (*parameters, "trial_dir"):
             raise Wrong(undeclared(name, parameters), *at)

@@ -139,7 +139,8 @@ def _check_used(
 def _derive(name: str, expression: Expression, known: Mapping[str, str]) -> Fraction:
     value = expression.value(known)
     if value is None or value.denominator != 1 or value >= _LARGEST:
-        fault = "divides by zero" if value is None else "is not a whole number below 10^15"
+        fault = "is too large" if value and value >= _LARGEST else "is not a whole number"
+        fault = "divides by zero" if value is None else fault
         raise Wrong(f"`{expression.text}` {fault}{_where(expression, known)}.", "parameters", name)
     return value
 

@@ -55,10 +55,13 @@ class Preview(BaseModel):
                 f"at most {self.max_runs}, of {self.steps} steps on {where}: today's point, then "
                 f"the most promising{', then allocators for the best' * bool(self.gpus)}"
             )
-        return [
-            f"Command:  {self.command or 'none'}",
+        allocators = [
             f"Space:    {self.space_size} combinations of {', '.join(self.backends)}",
             f"Replays:  at most {self.max_replays}{screening}",
+        ]
+        return [
+            f"Command:  {self.command or 'none'}",
+            *allocators * bool(self.max_replays),
             f"Runs:     {runs[self.mode]}",
             f"Time:     no confirming run starts after {self.max_seconds / 60:g} min",
             f"Result:   {self.evidence}, in {self.run_folder}",

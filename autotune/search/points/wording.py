@@ -66,7 +66,7 @@ def _headline(job: Job, pick: Tried, tuning: Tuning) -> str:
 
 def _training(job: Job, pick: Tried) -> str:
     if pick.samples == job.samples:
-        return f"A step has {pick.samples:,.15g} samples, as it does today."
+        return f"A step has {pick.samples:,.15g} samples by `samples_per_step`, as it does today."
     return (
         f"This changes the training: a step has {pick.samples:,.15g} samples, and today it has "
         f"{job.samples:,.15g}."
