@@ -47,7 +47,8 @@ class Recorded:
 def record(session: Session, parameters: Parameters) -> Recorded:
     """Under torch's default, and while that does not fit, expandable segments and `spill`."""
     runs = session.journal.observations(parameters)
-    attempts = [run for run in runs if run.purpose == "survey" and run.ok][:1]
+    surveys = (run for run in runs if run.purpose == "survey" and run.ok)
+    attempts = sorted(surveys, key=lambda run: run.result.stopped_early)[:1]
     if not attempts:
         attempts = [once(session, "record", Candidate(Config(DEFAULT), parameters))]
         if attempts[0].result.status not in ("ok", "oom"):

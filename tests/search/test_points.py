@@ -2,15 +2,19 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 from stand_in_gpu import fail
 from stand_in_points import GIB, JOB, SPACE, Neox, point_of, varying
 
-from autotune import jobfile
+from autotune import jobfile, traces
+from autotune.diagnosis.lifetimes import Lifetimes
+from autotune.diagnosis.steps import Steps
 from autotune.errors import BadInput, JobBroken
 from autotune.outputs import terminal
 from autotune.outputs.export import parameters_in, read_env_file
+from autotune.search.points import headroom
 from autotune.search.preview import preview
 from autotune.search.store.folder import RunFolder
 from autotune.search.verifying import verify
@@ -186,3 +190,19 @@ def test_no_pick_rests_on_a_net_that_failed(search, tmp_path):
     assert chosen(result) == chosen(search(Neox(tmp_path, varying), IN_24_GIB, fresh=True))
     assert chosen(search(Neox(tmp_path, varying), text, fresh=True)) == (8, False)
     assert any("no setting with one passed" in line for line in result.warnings)
+
+
+@pytest.mark.parametrize(("job", "varies"), [("trainer", True), ("lstm", True), ("moe", False)])
+def test_headroom_from_twelve_recorded_steps_covers_the_later_ones(job, varies):
+    trace = traces.load(Path(__file__).parents[2] / "jobs" / job / "trace.csv.xz")
+    peaks = Steps(trace, Lifetimes(trace)).peaks[1:13].tolist()
+    estimate = headroom.peak_once_in(headroom.RARE_STEPS, peaks)
+    assert (trace.peak_requested_bytes > 1.05 * max(peaks)) == varies
+    assert 0.999 < estimate / trace.peak_requested_bytes < (2 if varies else 1.01)
+
+
+def test_without_a_gpu_only_todays_point_is_predicted(search):
+    result = search(text=f"{JOB}trace: trace.csv\n")
+    assert (result.evidence, result.tuning) == ("predicted", None)
+    assert any("Only today's point" in line for line in result.warnings)
+    assert result.apply.commands[0].endswith("--batch 4 --accumulate 8 --checkpointing")
