@@ -96,7 +96,6 @@ class RankResult(BaseModel):
     # Time in the bundled allocator's slow path and its driver calls, growth left out.
     allocator_seconds_per_step: list[float] | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
-    request_hash: str = ""  # Equal between runs that asked for the same sizes. Empty if unknown.
     trace_problem: str = ""  # Why a recording left no trace.
     inspection: Inspection | None = None
 
@@ -114,7 +113,7 @@ class TrialResult(BaseModel):
     wall_seconds: float = 0.0
     started_at: float | None = None  # Unix time, on the worker.
     ended_at: float | None = None
-    stopped_early: bool = False  # It was told to stop, or gave up, before `steps`.
+    stopped_early: bool = False  # It gave up before `steps`.
     sources: dict[str, str] = {}  # The job's own imported files, from `cwd`, with their SHA-256.
     log_tail: str = ""
 

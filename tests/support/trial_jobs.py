@@ -23,6 +23,13 @@ finally:
     pathlib.Path("saved").touch()
 """
 
+# The same losses. It starts in half the time, since an optimizer imports torch's compiler.
+WITHOUT_OPTIMIZER = """
+import torch
+for step in range(1, 101):
+    (torch.zeros((), requires_grad=True) + step).backward()
+"""
+
 
 def make_spec(folder, command=f"{PYTHON} train.py", config=configs.DEFAULT, **fields):
     parsed = configs.parse(config)

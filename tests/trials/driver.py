@@ -5,7 +5,6 @@ It prints one line of JSON for each cluster it opens, for each result and for an
 """
 
 import contextlib
-import functools
 import json
 import sys
 from pathlib import Path
@@ -16,17 +15,6 @@ from autotune.errors import AutotuneError
 from autotune.model.runs import TrialSpec
 from autotune.trials.ray.cluster import Cluster
 
-
-def stop_when_it_is_seen(cluster, progress):
-    """A trial named `endless` is stopped once its steps and its words have reached the driver."""
-    if (
-        progress.name == "endless"
-        and progress.step > 1
-        and "[redacted]" in progress.log.read_text()
-    ):
-        cluster.stop_early(progress.name)
-
-
 for session in json.loads(sys.argv[1]):
     batches = [[TrialSpec(**spec) for spec in batch] for batch in session["batches"]]
     try:
@@ -34,8 +22,7 @@ for session in json.loads(sys.argv[1]):
             print(json.dumps({"slots": cluster.slots, "model": cluster.device_name}), flush=True)
             for batch in batches[:1]:
                 cluster.check(batch[0])
-            follow = functools.partial(stop_when_it_is_seen, cluster)
-            running = cluster.run(batches, Path(session["folder"]), follow)
+            running = cluster.run(batches, Path(session["folder"]))
             with contextlib.closing(running) as results:
                 for result in results:
                     print(result.model_dump_json(), flush=True)

@@ -14,7 +14,7 @@ import pytest
 from processes import MARK, is_running, marked, pids_in, wait_until
 from ray_cluster import CLIENT_ENV, ray_cluster
 from stand_in_gpu import write_trace
-from trial_jobs import PYTHON, TRAINING, make_spec
+from trial_jobs import PYTHON, WITHOUT_OPTIMIZER, make_spec
 
 from autotune.errors import BadInput, JobBroken
 from autotune.trials.machine import installed_gpus
@@ -58,7 +58,7 @@ def started(command, env):
 
 
 def test_embedded_ray_stays_on_loopback_under_a_long_tmpdir_and_starts_twice(tmp_path):
-    (tmp_path / "train.py").write_text(TRAINING)
+    (tmp_path / "train.py").write_text(WITHOUT_OPTIMIZER)
     (tmp_path / "start/autotune").mkdir(parents=True)  # No worker may import it.
     (tmp_path / "start/autotune/__init__.py").write_text("raise ImportError('the wrong autotune')")
     long = tmp_path / ("long" * 30)
@@ -183,6 +183,7 @@ def test_a_torchrun_job_spans_two_nodes_and_runs_again_when_one_is_killed(tmp_pa
     torchrun = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 1 train.py"
     job_env = {"GLOO_SOCKET_IFNAME": "lo", "API_KEY": "hunter2", MARK: str(tmp_path)}
     on = {"address": three_nodes.address, "steps": 10**6, "job_env": job_env}
+    on["give_up_step_seconds"] = 0.1  # Both nodes must then stop after the same step.
     command = driver(
         session(tmp_path, [], nodes=4, **on),
         session(tmp_path, [[("endless", torchrun)]], nodes=2, **on),
@@ -191,6 +192,7 @@ def test_a_torchrun_job_spans_two_nodes_and_runs_again_when_one_is_killed(tmp_pa
         assert "needs 4 nodes" in next(answers)["error"]
         assert next(answers)["slots"] == 1
         wait_until(lambda: len(pids_in(tmp_path / "nodes")) == 2)
+        wait_until(lambda: "knows [redacted]" in (tmp_path / "endless/log.txt").read_text())
         assert len(marked(tmp_path)) >= 4
         three_nodes.kill_node(killed := pids_in(tmp_path / "nodes")[0])
         result = next(answers)
@@ -208,10 +210,8 @@ def test_a_search_through_the_ray_client_sends_its_folder_along(tmp_path, three_
         pytest.skip("needs a mount namespace")
     for name in ("job", "mine"):
         (tmp_path / name).mkdir()
-    (tmp_path / "mine/train.py").write_text("import helper")
-    (tmp_path / "mine/helper.py").write_text(
-        "import os; print('on node', os.environ['TEST_NODE'])" + TRAINING
-    )
+    (tmp_path / "mine/train.py").write_text("import helper" + WITHOUT_OPTIMIZER)
+    (tmp_path / "mine/helper.py").write_text("import os; print('on node', os.environ['TEST_NODE'])")
     (tmp_path / "mine/autotune.py").write_text("raise ImportError('the wrong autotune')")
     write_trace(tmp_path / "mine/trace.csv")
     job = {"command": f"{PYTHON} train.py", "gpus": 0, "steps": 5, "trace": "trace.csv"}

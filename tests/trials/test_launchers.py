@@ -3,13 +3,12 @@
 import importlib.util
 import shutil
 import socket
-import sys
 import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from trial_jobs import PYTHON, TRAINING, make_spec, ranks_of, run_script
+from trial_jobs import PYTHON, TRAINING, WITHOUT_OPTIMIZER, make_spec, ranks_of, run_script
 
 import autotune
 from autotune.trials import machine
@@ -30,10 +29,9 @@ while True:
 """
 
 
-@pytest.mark.parametrize("command", [[sys.executable, "-m", "train"], "sh launch.sh"])
-def test_a_job_stops_before_its_final_save(tmp_path, command):
-    (tmp_path / "launch.sh").write_text(f"trap 'touch saved' EXIT\n{PYTHON} train.py\ntouch saved")
-    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+def test_a_job_stops_before_its_final_save(tmp_path):
+    (tmp_path / "launch.sh").write_text(f"trap 'touch saved' EXIT\n{PYTHON} -m train\ntouch saved")
+    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=["sh", "launch.sh"]))
     assert (rank.losses, rank.served_by) == ([1, 2, 3], "backend:native")
     assert not (tmp_path / "saved").exists()
 
@@ -60,13 +58,13 @@ def test_a_replaced_python_path_needs_the_package_or_the_job_is_ended(tmp_path, 
     package = Path(autotune.__file__).parent
     (foreign / "autotune").symlink_to(package)
     shutil.copy(package / "runtime" / "activate" / "autotune.pth", foreign)
-    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+    [rank] = ranks_of(run_script(tmp_path, WITHOUT_OPTIMIZER, command=command))
     assert rank.losses == [1, 2, 3]
 
 
 def test_an_interpreter_without_our_package(tmp_path, foreign):
     command = "env/bin/python -Ic 'import autotune' || env/bin/python train.py"
-    [rank] = ranks_of(run_script(tmp_path, TRAINING, command=command))
+    [rank] = ranks_of(run_script(tmp_path, WITHOUT_OPTIMIZER, command=command))
     assert rank.losses == [1, 2, 3]
 
 

@@ -17,7 +17,6 @@ import sys
 import time
 from typing import Any
 
-from autotune.runtime.activate import hook
 from autotune.runtime.patching import call_before
 from autotune.runtime.probe import devices, figures, files, ports, readback
 from autotune.runtime.probe.channel import Channel
@@ -43,8 +42,6 @@ def install(torch: Any, text: str) -> None:
     ports.isolate_rendezvous(torch, settings["folder"], settings["meeting"])
     if settings["copy_to_rename"]:
         files.let_folders_be_renamed()
-    # Otherwise a compiled step that calls `backward` would have the probe compiled too.
-    hook.after_import("torch._dynamo.trace_rules", lambda rules: rules.add("autotune.runtime"))
     _probe = Probe(torch, settings)
 
 

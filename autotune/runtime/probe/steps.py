@@ -84,10 +84,7 @@ def _watch_backward_passes(
     plain_backward = torch.autograd.backward
     has_optimizer = False
     depth = 0  # Checkpointing starts a pass inside a pass, and on another thread.
-
-    @torch._disable_dynamo
-    def after_pass() -> None:
-        on_update(BACKWARD_KEY)
+    uncompiled = torch._disable_dynamo(on_update)  # Its first call imports the compiler.
 
     @functools.wraps(plain_backward)
     def counted(*args: Any, **kwargs: Any) -> None:
@@ -98,7 +95,7 @@ def _watch_backward_passes(
         finally:
             depth -= 1
         if depth == 0 and not has_optimizer:
-            after_pass()
+            (uncompiled if "torch._dynamo" in sys.modules else on_update)(BACKWARD_KEY)
 
     def on_optimizer(*_: Any, **__: Any) -> None:
         nonlocal has_optimizer

@@ -84,11 +84,6 @@ class Cluster:
             return function(*arguments)
         return ray_nodes.ask_each(self._nodes[:1], function, *arguments)[0]
 
-    def stop_early(self, name: str) -> None:
-        """The trial reports what it has after one of its next steps."""
-        for crew in self._running:
-            crew.should_stop |= crew.spec.name == name
-
     def run(
         self,
         batches: list[list[TrialSpec]],

@@ -47,7 +47,6 @@ class Crew:
         self._looks: dict[int, Any] = {}
         self._parts: dict[int, Finished] = {}
         self._stop_step: int | None = None
-        self.should_stop = False
         log.parent.mkdir(parents=True, exist_ok=True)
         log.write_bytes(b"")
         point = self._workers[0].meeting_point.remote() if self._group else None
@@ -73,7 +72,7 @@ class Crew:
 
         running = [number for number in range(len(self._workers)) if number not in self._parts]
         states = [self._states[number] for number in running]
-        if not self._stop_step and (self.should_stop or any(s.has_seen_enough for s in states)):
+        if not self._stop_step and any(state.has_seen_enough for state in states):
             self._stop_step = stop_step(self._states, _STOP_DELAY_SECONDS)
         has_failed = any(part.result.failure for part in self._parts.values())
         wishes = self._attempt, self._stop_step, has_failed or all(s.is_done for s in states)
