@@ -63,7 +63,9 @@ def find(
 def _doubts(result: SearchResult, gpu: str | None) -> Iterator[str]:
     from autotune.outputs.mlflow.fetch import is_model
 
-    if not result.device_name:
+    if result.tuning and not (result.gpus or result.device_name):
+        yield from [f"This result was measured on the CPU, not on {gpu}."] if gpu else []
+    elif not result.device_name:
         yield "This result does not say which GPU it is for."
     elif not gpu:
         yield f"This result is for {result.device_name}, and no GPU is here to compare."
