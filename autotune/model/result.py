@@ -161,6 +161,7 @@ class Tuning(BaseModel):
     largest: TriedPoint | None  # Of those that were tried and fit, by memory.
     limit_bytes: int | None
     points_in_all: int
+    searched: list[str] = []  # The parameters with several values. The others follow from them.
 
 
 class Tracking(BaseModel):

@@ -28,9 +28,8 @@ def table(tuning: Tuning) -> Table:
         caption=caption,
         caption_justify="left",
     )
-    first = tuning.points[0].parameters
-    names = [n for n in first if any(one.parameters[n] != first[n] for one in tuning.points)]
-    for name in names or first:
+    names = tuning.searched or list(tuning.points[0].parameters)
+    for name in names:
         rows.add_column(name, overflow="fold")
     for title in ("Samples/s", "Step", *["Needs"] * has_memory):
         rows.add_column(title, justify="right", no_wrap=True)
@@ -40,7 +39,7 @@ def table(tuning: Tuning) -> Table:
         memory = [needs + ("*" if point in tuning.front else " ")] * has_memory
         note = _NOTES.get(point.outcome, "stopped early" * point.stopped_early)
         style = "bold" if point.outcome == "accepted" else None
-        values = (str(point.parameters[name]) or "-" for name in names or first)
+        values = (str(point.parameters[name]) or "-" for name in names)
         rows.add_row(*values, *_speed(point), *memory, note, style=style)
     return rows
 
