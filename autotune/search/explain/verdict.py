@@ -159,7 +159,7 @@ def _nothing_fits(result: SearchResult, cap_bytes: int | None) -> str:
         what = "A `memory_limit` of" if cap_bytes == result.memory_limit_bytes else "Room for"
         headline += f" {what} {size_rounded_up(size)} would hold the steps seen."
         if spill := result.spill_needed_bytes:
-            headline += f" So would `spill: {size_rounded_up(spill)}`, at some cost in speed."
+            headline += f" With `spill: {size_rounded_up(spill)}` they fit too, but run slower."
         return headline
     if size := result.needs_at_least_bytes:
         headline += (
