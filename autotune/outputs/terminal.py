@@ -65,7 +65,7 @@ def _cells(candidate: Judged) -> list[str]:
     against = "-"
     if ratio:
         spread = (ratio.high - ratio.low) / 2
-        against = f"{ratio.estimate - 1:+.1%} ±{spread:.1%}" if spread else "fastest"
+        against = f"{ratio.estimate - 1:+z.1%} ±{spread:.1%}" if spread else "fastest"
     return [
         _NO_FIGURE.get(candidate.outcome) or (format_size(reserved) if reserved else "-"),
         f"{candidate.efficiency:.2%}" if candidate.efficiency else "-",

@@ -12,7 +12,7 @@ from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.runs import RankResult, TrialResult
-from autotune.search.judge.blocks import allocator_share
+from autotune.search.judge.blocks import allocator_share, mean_seconds
 from autotune.search.judge.plan import Plan
 from autotune.search.judge.standing import Standing
 from autotune.search.judge.timing import Timing
@@ -130,6 +130,8 @@ def test_measured_allocators_tie_despite_a_checkpoint_or_settling(job):
     best = decision.judged[decision.winner]
     assert (best.config, best.outcome) == ("backend:vmm,page_size:2MiB", "accepted")
     assert best.step_seconds == pytest.approx(0.056, abs=0.0005)
+    first = separate_runs(job)[0]
+    assert mean_seconds(first, first.candidate) == pytest.approx(0.056, abs=0.002)
     assert 0.99 < best.time_ratio.low < 1 < best.time_ratio.high < 1.01
 
 

@@ -120,7 +120,7 @@ def _speed(one: Judged) -> str:
     if one.samples_per_second and one.parameters:
         speed += f", {one.samples_per_second:,.1f} samples/s"
     if (ratio := one.time_ratio) and ratio.low < ratio.high:
-        speed += f", {ratio.estimate - 1:+.1%} ±{(ratio.high - ratio.low) / 2:.1%}"
+        speed += f", {ratio.estimate - 1:+z.1%} ±{(ratio.high - ratio.low) / 2:.1%}"
     return f"{speed} (measured)"
 
 

@@ -40,5 +40,5 @@ def speed(judged: Judged) -> str:
     text, ratio = f"{judged.step_seconds * 1000:.4g} ms a step", judged.time_ratio
     if ratio and ratio.low < ratio.high:
         spread = (ratio.high - ratio.low) / 2
-        text += f", {ratio.estimate - 1:+.1%} ±{spread:.1%} against the fastest baseline"
+        text += f", {ratio.estimate - 1:+z.1%} ±{spread:.1%} against the fastest baseline"
     return text

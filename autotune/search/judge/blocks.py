@@ -14,6 +14,7 @@ from autotune.model.runs import RankResult
 
 AFTER_SWITCH = 2  # Steps that pay for the switch and the flush.
 MOST_SETTLING = 10  # Steps that `vmm` can take to settle its views, with the smallest pages.
+OWN_STEP = 3.0  # Times the median step, under every setting: an evaluation or a save.
 
 _GROWTH = 0.002  # Of the peak, in one step.
 _UNSETTLED = 0.005  # Of a step, spent in the allocator beyond what it needs later.
@@ -44,9 +45,12 @@ def timed_blocks(runs: Sequence[Observation]) -> list[Block]:
 
 
 def mean_seconds(run: Observation, candidate: Candidate) -> float | None:
-    """From this run alone, so with its luck."""
+    """From this run alone, so with its luck. An evaluation or a save is left out."""
     own = [b.seconds[b.timed] for b in timed_blocks([run]) if b.candidate == candidate]
-    return float(np.concatenate(own).mean()) if sum(map(len, own)) else None
+    if not sum(map(len, own)):
+        return None
+    seconds = np.concatenate(own)
+    return float(seconds[seconds <= OWN_STEP * np.median(seconds)].mean())
 
 
 def after_warm_up(run: Observation) -> list[float]:

@@ -19,9 +19,8 @@ from scipy import special
 from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.result import CONFIDENCE
-from autotune.search.judge.blocks import timed_blocks
+from autotune.search.judge.blocks import OWN_STEP, timed_blocks
 
-_OWN_STEP = 3.0  # Times the median step, under every setting: an evaluation or a save.
 _STALL, _STALL_DEVIATIONS = 1.3, 5.0
 _STRETCH = 8
 
@@ -160,7 +159,7 @@ def _usual_seconds(
     luck = _lower_median(ratios.T)[run]
     table[run, step] = seconds / luck
     usual = _lower_median(table)[step]
-    return usual, luck, table.min(axis=0)[step] > _OWN_STEP * np.median(usual)
+    return usual, luck, table.min(axis=0)[step] > OWN_STEP * np.median(usual)
 
 
 def _lower_median(table: np.ndarray) -> np.ndarray:
