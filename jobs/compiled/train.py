@@ -9,7 +9,8 @@ from torch.nn import functional
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=200)
-parser.add_argument("--eval-every", type=int, default=30)
+parser.add_argument("--first-eval", type=int, default=30)
+parser.add_argument("--eval-every", type=int, default=100)
 parser.add_argument("--layers", type=int, default=12)
 parser.add_argument("--batch", type=int, default=12)
 parser.add_argument("--length", type=int, default=1024)
@@ -76,7 +77,7 @@ for step in range(1, args.steps + 1):
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    if step % args.eval_every == 0:
+    if step in range(args.first_eval, args.steps + 1, args.eval_every):
         print(f"step {step} loss {loss.item():.5f} evaluation {evaluate():.5f}", flush=True)
         args.out.mkdir(exist_ok=True)
         torch.save(model.state_dict(), args.out / "model.pt")

@@ -11,6 +11,7 @@ from autotune.search.explain import applying, caveats, knobs, shortfall, spill, 
 from autotune.search.judge import blocks, costs, rule
 from autotune.search.judge.faults import CAPPED
 from autotune.search.judge.standing import Standing
+from autotune.search.propose import turns
 from autotune.search.session import Session
 from autotune.search.store import fingerprint
 from autotune.search.tuning import Finding
@@ -109,7 +110,8 @@ def _close_questions(
         if figures.outcome == "undecided" and would_win and one not in plan.variants:
             figures.reason = "Its runs did not rule out a slowdown."
             if not standing.sizes_itself:
-                figures.runs_to_settle = standing.runs_to_settle(one)
+                in_turn = not turns.problem(standing, [one, *standing.rivals(one)])
+                figures.runs_to_settle = standing.runs_to_settle(one, in_turn)
         elif one == winner:
             figures.outcome = "accepted" if one in plan.variants else figures.outcome
         elif figures.outcome in rule.OPEN and one in plan.baselines:

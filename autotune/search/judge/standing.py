@@ -79,11 +79,10 @@ class Standing:
                 return replace(decision, winner=variant)
         return decision
 
-    def runs_to_settle(self, candidate: Candidate) -> int:
+    def runs_to_settle(self, candidate: Candidate, in_turn: bool) -> int:
         """More runs of the job that would accept it, if it is fast enough."""
-        in_turn = any(run.in_turn and candidate in run.candidates for run in self.timed)
         group = 1 + len(self.rivals(candidate))
-        if not self.judged[candidate].runs and not self.faults.turns_problem:
+        if in_turn and not self.judged[candidate].runs:
             return group
         limit, needed = self.plan.max_slowdown, [1 if in_turn else 2]
         for found in self.comparisons(candidate):
