@@ -24,7 +24,7 @@ from autotune.search.points import decision, proposing
 from autotune.search.points.evidence import Evidence, Sighting
 from autotune.search.points.sampler import PointSampler
 
-RUNS = 15  # The default budget, with the final run.
+RUNS = 15  # The default budget, with the last two, which time today's point and the pick again.
 STEPS = 35  # That are timed.
 # Standard deviations of step time: per run, and per step.
 NOISE = {"quiet": (0.006, 0.04), "noisy": (0.058, 0.08)}
@@ -36,7 +36,7 @@ class Trials:
         self.job, self.rng, self._noise = job, random.Random(seed), NOISE[noise]
         self.evidence = Evidence(job.grid, (), job.limit_bytes, max_slowdown=0.01)
 
-    def run(self, point: Parameters) -> None:
+    def run(self, point: Parameters, is_check: bool = False) -> None:
         job = self.job
         if point not in job.seconds:
             run = Sighting(point, "failed", may_pass=True)
@@ -48,6 +48,7 @@ class Trials:
             steps = 3 if seconds > limit else STEPS
             seconds *= self.rng.lognormvariate(0, self._noise[1] / math.sqrt(steps))
             run = Sighting(point, "ok", seconds, job.peak_bytes[point], stopped_early=steps < STEPS)
+        run = replace(run, is_check=is_check)
         self.evidence = replace(self.evidence, sightings=(*self.evidence.sightings, run))
 
     @property
@@ -106,9 +107,10 @@ def rates(
     rows = []
     for seed, job in enumerate(jobs):
         trials = Trials(job, noise, seed)
-        point = method(trials, runs - 1)
+        point = method(trials, runs - 2)
         share = job.rate(point) / job.rate(job.best)
-        trials.run(point)  # The final run.
+        for checked in dict.fromkeys((job.grid.today, point)):
+            trials.run(checked, is_check=True)
         gain = decision.speedup(trials.evidence, point)
         covered = bool(gain and gain.low <= job.rate(point) / job.rate(job.grid.today) <= gain.high)
         rows.append((share == 1, share >= 1 - CLOSE, share, trials.count, covered))

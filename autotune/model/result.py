@@ -162,6 +162,11 @@ class Tuning(BaseModel):
     limit_bytes: int | None
     points_in_all: int
     searched: list[str] = []  # The parameters with several values. The others follow from them.
+    allocator: Verdict | None = None  # Of the search for the pick's allocator, in full.
+
+    def lacks_only_headroom(self, point: TriedPoint) -> bool:
+        needed, room = point.needed_bytes or 0, point.headroom_bytes or 0
+        return needed - room <= (self.limit_bytes or needed) < needed
 
 
 class Tracking(BaseModel):

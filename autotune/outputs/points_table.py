@@ -38,6 +38,8 @@ def table(tuning: Tuning) -> Table:
         needs = format_size(point.needed_bytes) if point.needed_bytes else "-"
         memory = [needs + ("*" if point in tuning.front else " ")] * has_memory
         note = _NOTES.get(point.outcome, "stopped early" * point.stopped_early)
+        if point.outcome == "oom" and tuning.lacks_only_headroom(point):
+            note = "no headroom"
         style = "bold" if point.outcome == "accepted" else None
         values = (str(point.parameters[name]) or "-" for name in names)
         rows.add_row(*values, *_speed(point), *memory, note, style=style)

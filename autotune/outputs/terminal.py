@@ -19,14 +19,13 @@ _NO_FIGURE = {"oom": "does not fit", "unsupported": "unsupported", "failed": "fa
 def show(result: SearchResult) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"\n{result.verdict.headline}", style="bold")
-    has_memory = not result.tuning or bool(result.traces)
     if result.tuning:
         _say_next(console, result)
         console.print(points_table.table(result.tuning))
-    if has_memory:
+    else:
         console.print(_table(result))
-    if result.best and has_memory:
-        console.print(f"Winner: {result.best.config}{' (unproven)' * result.unproven}")
+        if result.best:
+            console.print(f"Winner: {result.best.config}{' (unproven)' * result.unproven}")
     for line in result.verdict.details:
         console.print(f"- {line}")
     console.print(f"- {_coverage(result)}")
@@ -48,12 +47,11 @@ def _say_next(console: Console, result: SearchResult) -> None:
 
 
 def _table(result: SearchResult) -> Table:
-    title = "At the pick" if result.tuning and result.best else ""
-    table = Table(title, box=box.SIMPLE, pad_edge=False, collapse_padding=True)
+    table = Table("", box=box.SIMPLE, pad_edge=False, collapse_padding=True)
     for title in ("Reserved", "Efficiency", "Peak is", "Step time", "Slowdown"):
         table.add_column(title, justify="right")
     for label, candidate in (*result.baselines, ("winner", result.best)):
-        if candidate and not (result.tuning and label == "current"):  # That is today's point.
+        if candidate:
             table.add_row(label, *_cells(candidate), style="bold" if label == "winner" else None)
     return table
 

@@ -127,7 +127,7 @@ def _measure(
         Order("confirm", (one,), job.steps, exported_script=script if one == ours else None)
         for one in list(dict.fromkeys(pair)) * _ROUNDS
     ]
-    orders += [rechecking.todays_order(job, today)] if today else []
+    orders += [rechecking.todays_order(job, configs.Config(today.config))] if today else []
     session.journal.follow([ProgressLines(session.say, session.folder.path, len(orders))])
     plan = Plan(
         (rival,),

@@ -11,4 +11,4 @@ samples_per_step: batch * accumulate
 output_dir: output
 memory_limit: 40GiB
 steps: 13
-budget: {trials: 7}
+budget: {trials: 8}

@@ -87,6 +87,7 @@ def test_varying_peaks_get_headroom_that_holds_and_the_user_may_set_it(search, t
     longest = max(map(varying, range(5000))) / max(map(varying, range(12)))
     assert activations * longest + 8 * GIB < pick.needed_bytes <= 24 * GIB
     assert chosen(result) != (8, False)
+    assert any("Only its headroom does not fit" in line for line in result.verdict.details)
     assert any("of headroom: by that spread" in line for line in result.verdict.details)
     assert chosen(search(Neox(tmp_path, varying), IN_24_GIB + "headroom: 0%\n")) == (8, False)
 
@@ -206,3 +207,13 @@ def test_without_a_gpu_only_todays_point_is_predicted(search):
     assert (result.evidence, result.tuning) == ("predicted", None)
     assert any("Only today's point" in line for line in result.warnings)
     assert result.apply.commands[0].endswith("--batch 4 --accumulate 8 --checkpointing")
+
+
+def test_one_unlucky_run_of_todays_point_does_not_make_the_speed_up(search, tmp_path):
+    def slow_process(spec, result):  # As seen on an H100: 1379 ms, and 1066 in another process.
+        if spec.name.startswith("01"):
+            result.ranks[0].step_seconds = [1.3 * s for s in result.ranks[0].step_seconds]
+
+    gain = search(Neox(tmp_path, change=slow_process), IN_24_GIB).tuning.speedup
+    assert gain.estimate == pytest.approx(890 / 351, rel=0.01)
+    assert gain.high > 1.3 * gain.estimate  # Either run may be the usual one.

@@ -52,6 +52,7 @@ def summarise(session: Session, found: Surveyed) -> SearchResult:
         largest=shown[largest.point] if largest and has_memory else None,
         limit_bytes=evidence.limit_bytes,
         points_in_all=len(evidence.grid.points),
+        allocator=result.verdict if pick and found.finding else None,
         searched=list(evidence.grid.choices),
     )
     result.warnings[:0] = wording.warnings(session.job, found)

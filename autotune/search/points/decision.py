@@ -6,7 +6,7 @@ import math
 
 from autotune.model.candidate import Parameters
 from autotune.model.result import CONFIDENCE, Ratio
-from autotune.search.points.evidence import Evidence, Tried
+from autotune.search.points.evidence import Evidence, Tried, own_margin
 
 _MOST_RUNS = 3  # Of one point, to tell it from another.
 _DOUBT = 0.6  # A rival inside the leader's interval of this confidence may be the faster one.
@@ -45,7 +45,9 @@ def speedup(evidence: Evidence, point: Parameters) -> Ratio | None:
     if not today or not today.timed or not chosen.timed:
         return None
     estimate = chosen.rate / today.rate
-    factor = 1.0 if chosen is today else math.exp(evidence.margin(chosen, today, CONFIDENCE))
+    apart = math.hypot(own_margin(chosen, CONFIDENCE), own_margin(today, CONFIDENCE))
+    margin = max(apart, evidence.margin(chosen, today, CONFIDENCE))
+    factor = 1.0 if chosen is today else math.exp(margin)
     return Ratio(estimate=estimate, low=estimate / factor, high=estimate * factor)
 
 

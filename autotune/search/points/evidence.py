@@ -34,6 +34,7 @@ class Sighting:
     netted_bytes: int = 0  # What a rare step needs beyond both, and `spill` would take.
     stopped_early: bool = False
     may_pass: bool = False  # It failed in a way that need not happen again.
+    is_check: bool = False  # It recorded nothing, and had no part in the choice.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,15 @@ class Tried:
         return any(run.ending == "ok" and not run.stopped_early for run in self.runs)
 
     @cached_property
+    def counted(self) -> list[float]:
+        """Those of `timed` that make its speed. After a check, the others only show its spread."""
+        checks = (run.step_seconds for run in self.runs if run.is_check)
+        return [math.log(self.samples / seconds) for seconds in checks if seconds] or self.timed
+
+    @cached_property
     def rate(self) -> float:
         """Samples per second, or 0 if no run was timed."""
-        return math.exp(fmean(self.timed)) if self.timed else 0.0
+        return math.exp(fmean(self.counted)) if self.timed else 0.0
 
     @cached_property
     def highest(self) -> Sighting:
@@ -114,20 +121,31 @@ class Evidence:
         return sorted(found, key=lambda tried: -tried.rate)
 
     @cached_property
-    def repeats(self) -> int:
-        return sum(len(tried.timed) - 1 for tried in self.working)
-
-    @cached_property
     def spread(self) -> float:
         """The standard deviation of the logarithm of a run's speed."""
-        squares = sum((run - math.log(t.rate)) ** 2 for t in self.working for run in t.timed)
-        assumed = _ASSUMED_REPEATS * _ASSUMED_SPREAD**2
-        return math.sqrt((squares + assumed) / (self.repeats + _ASSUMED_REPEATS))
+        return _spread(self.working)[0]
 
     def margin(self, one: Tried, other: Tried, confidence: float) -> float:
         """Half the interval on the logarithm of their ratio of speeds."""
-        quantile = special.stdtrit(self.repeats + _ASSUMED_REPEATS, (1 + confidence) / 2)
-        return float(quantile) * self.spread * math.sqrt(1 / len(one.timed) + 1 / len(other.timed))
+        runs = 1 / len(one.counted) + 1 / len(other.counted)
+        return _margin(self.working, confidence) * math.sqrt(runs)
+
+
+def own_margin(tried: Tried, confidence: float) -> float:
+    """By its own runs alone. A point that the host bounds is noisier than one that the GPU does."""
+    return _margin([tried], confidence) / math.sqrt(len(tried.counted))
+
+
+def _spread(points: Sequence[Tried]) -> tuple[float, int]:
+    """With its degrees of freedom."""
+    squares = sum((run - fmean(t.timed)) ** 2 for t in points for run in t.timed)
+    repeats = sum(len(tried.timed) - 1 for tried in points) + _ASSUMED_REPEATS
+    return math.sqrt((squares + _ASSUMED_REPEATS * _ASSUMED_SPREAD**2) / repeats), repeats
+
+
+def _margin(points: Sequence[Tried], confidence: float) -> float:
+    spread, repeats = _spread(points)
+    return float(special.stdtrit(repeats, (1 + confidence) / 2)) * spread
 
 
 def usual_step_seconds(steps: Sequence[float]) -> float | None:

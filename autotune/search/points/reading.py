@@ -43,14 +43,28 @@ class Reader:
         runs = tuple(replace(run, ending="oom") if run.point in unfit else run for run in sightings)
         return Evidence(self._job.grid, runs, self.limit_bytes(), self._job.max_slowdown)
 
-    def with_final_runs(self, evidence: Evidence) -> Evidence:
-        """They had no part in the choice, so they correct a winner's luck."""
-        finals = [
-            Sighting(run.candidate.parameters, step_seconds=step_seconds(run, self._job.steps))
-            for run in self._session.journal.observations()
-            if run.purpose == "final" and run.ok and run.candidate.parameters in evidence.tried
-        ]
-        return replace(evidence, sightings=(*evidence.sightings, *finals))
+    def checks_of_today(self) -> list[Observation]:
+        """Runs of today's point under its own setting that recorded nothing."""
+        today = self.candidate(self._job.grid.today)
+        runs = self._session.journal.observations(today.parameters)
+        return [run for run in runs if run.purpose == "confirm" and run.candidates == (today,)]
+
+    def with_checks(self, evidence: Evidence, pick: Parameters) -> Evidence:
+        """Recording slows a point that the host bounds, so both sides go without it or neither."""
+        today = self._job.grid.today
+        finals = [run for run in self._session.journal.observations(pick) if run.purpose == "final"]
+        has_rival = pick != today and evidence.tried[today].timed
+        sides = [finals, self.checks_of_today()] if has_rival else [finals]
+        sides = [[run for run in side if run.ok] for side in sides]
+        checks = (
+            Sighting(
+                run.candidate.parameters, "ok", step_seconds(run, self._job.steps), is_check=True
+            )
+            for side in sides
+            for run in side
+            if all(sides)
+        )
+        return replace(evidence, sightings=(*evidence.sightings, *checks))
 
     def candidate(self, point: Parameters) -> Candidate:
         """What a point runs under next: what has worked for it, or else one that has not failed."""

@@ -1,4 +1,4 @@
-"""What `verify` adds for a job with parameters: the pick's point, and its speed-up as it is now."""
+"""Times the pick against today's point again, at the end of a search and for `verify`."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ def point_of(job: Job, judged: Judged) -> Parameters:
     )
 
 
-def todays_order(job: Job, today: Judged) -> Order:
-    candidate = Candidate(Config(today.config), job.grid.today)
-    return Order("survey", (candidate,), job.steps, "Timing today's point")
+def todays_order(job: Job, config: Config) -> Order:
+    """As the job runs today: with nothing recorded, and on the whole card."""
+    today, uncapped = Candidate(config, job.grid.today), {"memory_limit_bytes": None}
+    return Order("confirm", (today,), job.steps, "Timing today's point", overrides=uncapped)
 
 
 def speedup(session: Session, point: Parameters) -> Ratio | None:
@@ -38,7 +39,7 @@ def speedup(session: Session, point: Parameters) -> Ratio | None:
     runs = tuple(
         Sighting(run.candidate.parameters, step_seconds=step_seconds(run, job.steps))
         for run in session.journal.observations()
-        if run.ok and (run.exported_script or run.purpose == "survey")
+        if run.ok and (run.exported_script or run.candidate.parameters == job.grid.today)
     )
     evidence = Evidence(job.grid, runs, None, job.max_slowdown)
     return decision.speedup(evidence, point) if point in evidence.tried else None

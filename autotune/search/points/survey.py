@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from autotune.model import points
 from autotune.model.candidate import Parameters
 from autotune.search import recording, tuning
-from autotune.search.points import decision, proposing
+from autotune.search.points import decision, proposing, rechecking
 from autotune.search.points.evidence import Evidence, Tried
 from autotune.search.points.reading import Reader
 from autotune.search.points.sampler import PointSampler
@@ -39,6 +39,8 @@ def search(session: Session) -> Surveyed:
         pick = decision.pick(evidence)
         if not (pick and job.gpus) or pick.point in findings:
             break
+        if pick.point != job.grid.today:
+            _check_todays_speed(session, reader, evidence)
         session.say(f"The best point is {points.label(pick.point)}. Now for its allocator.")
         findings[pick.point] = _tune(session, reader, pick.point)
         if not (winner := findings[pick.point].decision.winner):
@@ -47,7 +49,7 @@ def search(session: Session) -> Surveyed:
             reader, lost_net = Reader(session, may_spill=False), True
     finding = findings.get(pick.point) if pick else _without_a_pick(session, reader, evidence)
     is_cut_short = sampler.promising(study) is not None
-    evidence = reader.with_final_runs(evidence)
+    evidence = reader.with_checks(evidence, pick.point) if pick else evidence
     return Surveyed(evidence, pick and evidence.tried[pick.point], finding, is_cut_short, lost_net)
 
 
@@ -70,7 +72,20 @@ def _held_back(session: Session, reader: Reader, evidence: Evidence) -> int:
         return 0
     measured = min(run.peak_reserved_bytes for run in reader.surveys(pick.point) if run.ok)
     fits_as_run = evidence.fits(measured + pick.highest.headroom_bytes)
-    return 1 if fits_as_run and not session.job.spill else tuning.FEWEST_TRIALS - 1
+    for_allocator = 1 if fits_as_run and not session.job.spill else tuning.FEWEST_TRIALS - 1
+    return for_allocator + _lacks_check(reader, evidence)
+
+
+def _lacks_check(reader: Reader, evidence: Evidence) -> bool:
+    return bool(evidence.tried[evidence.grid.today].timed) and not reader.checks_of_today()
+
+
+def _check_todays_speed(session: Session, reader: Reader, evidence: Evidence) -> None:
+    """One run is left for the export."""
+    if _lacks_check(reader, evidence) and session.runs_left() > 1:
+        session.run_one(
+            rechecking.todays_order(session.job, reader.candidate(evidence.grid.today).config)
+        )
 
 
 def _order(session: Session, reader: Reader, evidence: Evidence, point: Parameters) -> Order:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from autotune.configs import EXPANDABLE, Config
 from autotune.jobfile import Job
 from autotune.model import points
-from autotune.model.result import SearchResult, TriedPoint, Tuning, Verdict
+from autotune.model.result import Judged, SearchResult, TriedPoint, Tuning, Verdict
+from autotune.search.explain import spill
 from autotune.search.explain.words import name, size_rounded_up
 from autotune.search.points import headroom
 from autotune.search.points.evidence import Tried
@@ -24,7 +25,7 @@ _NOTABLE = 0.005  # Of the peak.
 
 
 def verdict(job: Job, found: Surveyed, result: SearchResult, tuning: Tuning) -> Verdict:
-    """`result.verdict` is the allocator's so far. It becomes the first detail."""
+    """`result.verdict` is the allocator's so far. Only its gist is repeated here."""
     pick, allocator = found.pick, result.verdict
     faults = [
         f"{'Rejected' if one.outcome == 'wrong_loss' else 'Failed'}: {one.label}. {one.reason}"
@@ -34,15 +35,17 @@ def verdict(job: Job, found: Surveyed, result: SearchResult, tuning: Tuning) -> 
     if not (pick and result.best):
         return Verdict(kind="nothing_fits", headline=_nothing_fits(tuning), details=faults)
     kind = allocator.kind
-    if kind == "keep" and pick.point != job.grid.today:  # There is something to change after all.
+    is_in_doubt = result.unproven or result.sizes_itself
+    if pick.point != job.grid.today and not is_in_doubt:  # Whatever else a longer search may save.
         config = Config(result.best.config)
         kind = (
             "bundled" if config.bundled else "one_liner" if config.text == EXPANDABLE else "torch"
         )
     details = [_training(job, pick)]
-    if job.gpus:
+    if found.finding:
         details += [_headroom(job, found, pick), *_larger(tuning, pick)]
-        details += [f"The allocator for it: {allocator.headline}", *allocator.details]
+        details += [allocator.headline if is_in_doubt else _allocator(result, result.best)]
+        details += [*spill.details(found.finding), found.finding.diagnosis.seen.message]
     else:
         details.append("These runs were on the CPU, so memory and allocators were not compared.")
     headline = _headline(job, pick, tuning)
@@ -97,6 +100,21 @@ def _headroom(job: Job, found: Surveyed, pick: Tried) -> str:
     )
 
 
+def _allocator(result: SearchResult, best: Judged) -> str:
+    size, rival = best.peak_reserved_bytes or 0, result.baselines.expandable
+    text = f"Its allocator is {name(best.config)}, with {format_size(size)} reserved"
+    text += f" ({best.evidence})."
+    if best.config != EXPANDABLE and rival.outcome == "oom":
+        text += " It does not fit under expandable segments."
+    elif best.config != EXPANDABLE and rival.peak_reserved_bytes:
+        theirs = format_size(rival.peak_reserved_bytes)
+        text += f" Expandable segments take {theirs} ({rival.evidence})."
+    open_ones = (one for one in result.finalists if one.outcome == "undecided")
+    if (saving := size - min((o.peak_reserved_bytes or size for o in open_ones), default=size)) > 0:
+        text += f" With a larger `budget.trials`, another may save {format_size(saving)}."
+    return text
+
+
 def _figures(point: TriedPoint) -> str:
     return (
         f"{point.label}, which needs {format_size(point.needed_bytes or 0)} for "
@@ -111,7 +129,10 @@ def _larger(tuning: Tuning, pick: Tried) -> Iterator[str]:
         yield f"The largest point seen to fit is {which}."
     for one in tuning.front:
         if one.outcome == "oom" and (gain := (one.samples_per_second or 0) / pick.rate - 1) > 0:
-            yield f"More memory would give another {gain:.0%}: {_figures(one)}."
+            yield f"More memory would give another {gain:.0%}: {_figures(one)}." + (
+                " Only its headroom does not fit. Set `headroom` if you know the longest batch."
+                * tuning.lacks_only_headroom(one)
+            )
 
 
 def _nothing_fits(tuning: Tuning) -> str:
@@ -140,6 +161,12 @@ def warnings(job: Job, found: Surveyed) -> Iterator[str]:
         )
     if pick and job.gpus and not job.headroom and job.steps <= 2 * headroom.LEAST_STEPS:
         yield "So few steps say little about how the peak varies. Raise `steps`, or set `headroom`."
+    gain = pick and pick.point != job.grid.today and evidence.tried[job.grid.today].timed
+    if gain and job.gpus and not any(run.is_check for run in evidence.sightings):
+        yield (
+            "The speed-up comes from runs that recorded memory, which slows small batches most. "
+            "Raise `budget.trials` and run again to time both points without that."
+        )
     if found.lost_net:
         yield (
             "A faster point would fit with `spill` as a net, but no setting with one passed its "
