@@ -8,7 +8,7 @@ vmm:
     stitch_threshold: [0B, 64MiB, 256MiB]
     headroom: [0, 0.5%, 2%]
     round_cutoff: [512B, 512KiB]
-  # Separate segments, coarser rounding, and no waits between streams.
+  # Separate segments, coarser rounding, and no sharing between streams.
   - page_size: [8MiB, 16MiB, 64MiB]
     expandable: [true, false]
     share_streams: [true, false]
