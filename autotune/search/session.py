@@ -97,7 +97,9 @@ class Session(ExitStack):
         if not self._is_remote:
             return prices.load()
         if not self.journal.of(Priced):
-            self.journal.append(Priced(microseconds=self.cluster.on_worker(prices.load)))
+            # By name, since older releases of Ray hide the GPUs from a task that holds none.
+            theirs = self.cluster.on_worker(prices.load, self.cluster.device_name)
+            self.journal.append(Priced(microseconds=theirs))
         return self.journal.of(Priced)[-1].microseconds
 
     def run_one(self, order: Order) -> Observation:

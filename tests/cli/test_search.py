@@ -62,7 +62,7 @@ def test_nothing_fits_exits_3_with_a_size_that_would(shell):
     error = shell.run("search", "job.yaml", "--out", "out", code=3)
     with pytest.raises(NothingFits):
         api.search(shell.folder / "job.yaml", shell.folder / "out")
-    shell.write("job.yaml", SMALL + f"memory_limit: {re.search(r'of (.*) would', error)[1]}\n")
+    shell.write("job.yaml", SMALL + f"memory_limit: {re.search(r'of (.*?) would', error)[1]}\n")
     assert api.search(shell.folder / "job.yaml", shell.folder / "out").best
 
 

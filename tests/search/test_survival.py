@@ -18,13 +18,15 @@ from autotune.outputs.mlflow.fetch import fetch_run
 from autotune.outputs.mlflow.server import session
 from autotune.search.store.folder import RunFolder
 
-# The second run to start says which node it is on, and stays until that node dies.
+# One run after the first says which node it is on, and stays until that node dies.
 HOLD = """
-import os, pathlib, time
+import contextlib, os, pathlib, time
 with open("starts", "a") as starts:
     print(os.environ["TEST_NODE"], file=starts)
-if len(pathlib.Path("starts").read_text().split()) == 2:
-    time.sleep(600)
+if len(pathlib.Path("starts").read_text().split()) >= 2:
+    with contextlib.suppress(FileExistsError):
+        os.symlink(os.environ["TEST_NODE"], "held")
+        time.sleep(600)
 """
 
 
@@ -63,8 +65,8 @@ def test_no_finished_run_is_lost_and_no_process_is_left(tmp_path, trace):
             with subprocess.Popen(command, env=env) as driver:
                 try:
                     if turn == 0:
-                        wait_until(lambda: len(starts(tmp_path)) == 2)
-                        cluster.kill_node(int(starts(tmp_path)[1]))
+                        wait_until((tmp_path / "held").is_symlink)
+                        cluster.kill_node(int((tmp_path / "held").readlink().name))
                         server.kill()
                     before = len(starts(tmp_path)) if turn else 2
                     wait_until(lambda before=before: len(starts(tmp_path)) >= before + 2)

@@ -89,7 +89,7 @@ class Simulated:
         self.slots = slots
         self.specs = []
         self.batches = []
-        self.warning, self.sent = "", None
+        self.warning, self.sent, self.device_name = "", None, "Stand-in"
         self.prices = self.sent = None
 
     def __call__(self):
@@ -104,7 +104,7 @@ class Simulated:
     def check(self, _spec):
         return self.warning
 
-    def on_worker(self, _function):
+    def on_worker(self, _function, *_arguments):
         return self.prices
 
     def run(self, batches, folder, on_progress=None):
