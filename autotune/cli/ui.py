@@ -27,6 +27,7 @@ def ui(
         if where.tracking_uri.startswith("http"):
             print(f"This search is on a server: {ui.link(where.tracking_uri, experiment_id)}")
             return
-        if not database.exists():
-            database = sqlite_path(where.tracking_uri) or database
+        # The folder may have been moved alone, or with the others that share its database.
+        places = (database, sqlite_path(where.tracking_uri), folder.resolve().parent / DATABASE)
+        database = next((place for place in places if place and place.exists()), database)
     ui.serve(database, port, experiment_id)

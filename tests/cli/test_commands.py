@@ -45,9 +45,11 @@ def test_verify_fails_on_a_regression(searched, shell):
     assert "rose" in shell.run("verify", searched.out, "--job", "demo.yaml", code=4)
 
 
-def test_ui_serves_on_loopback_and_ends_on_a_signal(searched):
-    port = free_port()
-    with searched.start("ui", searched.out, "--port", port) as process:
+def test_ui_serves_a_moved_folder_on_loopback_and_ends_on_a_signal(searched, tmp_path):
+    port, moved = free_port(), shutil.copytree(searched.out.parent, tmp_path / "moved") / "demo"
+    text = (moved / "result.json").read_text()
+    (moved / "result.json").write_text(text.replace("autotune-runs/mlflow.db", "gone/mlflow.db"))
+    with searched.start("ui", moved, "--port", port) as process:
         try:
             assert f"http://127.0.0.1:{port}/#/experiments/1/runs" in process.stdout.readline()
             assert answers(f"http://127.0.0.1:{port}")

@@ -67,8 +67,8 @@ def assert_carries_parameters(client, result):
     search = client.get_run(result.mlflow.run_id).data
     assert [search.metrics[f"speedup{end}"] for end in ("_low", "", "_high")] == [2.4, 2.5, 2.6]
     assert search.tags["best.job.batch"] == "8"
-    note = search.tags["mlflow.note.content"]
-    assert "\n    source best.sh && python train.py --batch 8\n" in note
+    note = search.tags["mlflow.note.content"].replace("&emsp;", " ")
+    assert "`source best.sh && python train.py --batch 8`" in note
     assert "| batch=16 flag= | 29.00 GiB (predicted) | 228.6 ms, 140.0 samples/s" in note
     params = {run.info.run_name: run.data.params for run in children(client, result)}
     assert [params[name]["job.batch"] for name in ("today", "winner: vmm")] == ["4", "8"]

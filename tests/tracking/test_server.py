@@ -101,13 +101,22 @@ def test_the_server_catches_up_during_the_search_and_nothing_is_lost_or_doubled(
     for trial in team.result.trials[:3:2]:
         run_id = run_named(team, trial.name).info.run_id
         for key in ("step_time_ms", "reserved_gib", "loss"):
-            steps = [point.step for point in team.client.get_metric_history(run_id, key)]
+            steps = [
+                point.step for point in team.client.get_metric_history(run_id, f"by_step/{key}")
+            ]
             assert sorted(steps) == list(range(1, trial.steps + 1))
 
 
 def test_a_run_keeps_its_own_times_although_it_was_sent_late(team):
     third, fourth = (run_named(team, name).info for name in team.names[2:4])
     assert third.start_time <= third.end_time <= fourth.start_time < fourth.end_time
+
+
+def test_every_child_has_a_value_on_each_axis_that_mlflow_plots(team):
+    children = [run.data.params for run in team.runs if run.info.run_name != "speech"]
+    assert {"in turn", "vmm", "default", "expandable"} == {one["allocator"] for one in children}
+    axes = {"allocator_page_mib", "backend", "page_size_mib", "expandable"}
+    assert all(one.keys() > axes for one in children)
 
 
 def test_a_failed_run_has_its_reason_and_its_log(team, tmp_path):

@@ -30,6 +30,11 @@ class Columns:
         params = {"config": config, "backend": parsed.backend, **knobs, **_sortable(knobs)}
         return _first_axes(config) | params | job_params(parameters)
 
+    def in_turn(self, parameters: Mapping[str, object]) -> dict[str, str]:
+        """For a run that several settings shared."""
+        blank = dict.fromkeys(self.params(configs.DEFAULT, {}), _NOT_APPLICABLE)
+        return blank | {"allocator": "in turn"} | job_params(parameters)
+
 
 def _first_axes(config: str) -> dict[str, str]:
     """MLflow's parallel coordinates start with the first three params in the alphabet. These two

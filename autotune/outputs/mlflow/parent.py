@@ -82,7 +82,7 @@ def _description(result: SearchResult) -> str:
         lines[0] += as_markdown(f" Winner: {knobs}. Step: {_speed(best)}.")
     lines += [f"**Warning:** {as_markdown(warning)}" for warning in result.warnings]
     if result.apply:
-        lines += [f"To apply it:\n\n{indent(line, '    ')}" for line in result.apply.commands[:1]]
+        lines += [f"To apply it: {_code(line)}" for line in result.apply.commands[:1]]
     if result.tuning:
         lines.append("\n".join(_points(result.tuning)))
     if not result.tuning or (best and result.screened):
@@ -90,6 +90,16 @@ def _description(result: SearchResult) -> str:
     lines.append("\n".join(f"- {as_markdown(detail)}" for detail in result.verdict.details))
     lines.append("The report, its plots and any export are under Artifacts.")
     return "\n\n".join(lines)
+
+
+def _code(command: str) -> str:
+    """A block holds any text, but does not wrap, and pushes the rest of the page aside."""
+    return f"\n\n{indent(command, '    ')}" if set(command) & set("`\n") else f"`{command}`"
+
+
+def _row(*cells: str) -> str:
+    """MLflow leaves no room between columns."""
+    return "".join(f"| {cell}&emsp;" for cell in cells) + "|"
 
 
 def _settings(result: SearchResult) -> Iterator[str]:
@@ -101,7 +111,7 @@ def _settings(result: SearchResult) -> Iterator[str]:
             size = f"{format_size(one.peak_reserved_bytes)} ({one.evidence})"
         if one.peak_spilled_bytes:
             size += f", and {format_size(one.peak_spilled_bytes)} in host memory"
-        yield f"| {'**winner** ' * row.won}{row.name} | {size} | {_speed(one)} |"
+        yield _row("**winner** " * row.won + row.name, size, _speed(one))
 
 
 def _points(tuning: Tuning) -> Iterator[str]:
@@ -109,7 +119,7 @@ def _points(tuning: Tuning) -> Iterator[str]:
     for one in tuning.points:
         size = f"{format_size(one.needed_bytes)} (predicted)" if one.needed_bytes else "not known"
         label = as_markdown(one.label.replace("`", "'"))  # A table's `|` cannot stand in code.
-        yield f"| {label} | {size} | {_speed(one)} | {_POINT_NOTES.get(one.outcome, '')} |"
+        yield _row(label, size, _speed(one), _POINT_NOTES.get(one.outcome, ""))
 
 
 def _speed(one: Judged) -> str:

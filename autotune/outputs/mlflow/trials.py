@@ -10,7 +10,7 @@ from pathlib import Path
 from autotune.model.journal import Observation, RunStarted
 from autotune.model.runs import RankResult
 from autotune.outputs import settings
-from autotune.outputs.mlflow.columns import Columns, job_params, metrics
+from autotune.outputs.mlflow.columns import Columns, metrics
 from autotune.outputs.mlflow.entries import NOTE, Entry, as_markdown, with_digests
 
 _GIB = 2**30
@@ -21,7 +21,7 @@ def started(record: RunStarted, columns: Columns) -> Entry:
     parameters = dict(record.candidate.parameters)
     tags = {"kind": record.purpose, "evidence": "measured", NOTE: record.description}
     if record.in_turn:
-        params = {"allocator": "in turn"} | job_params(parameters)
+        params = columns.in_turn(parameters)
         tags["in_turn"] = " ".join(one.config.text for one in record.candidates)
     else:
         params = columns.params(record.candidate.config.text, parameters)
@@ -76,7 +76,9 @@ def _series(ranks: Sequence[RankResult], record: Observation) -> dict[str, dict[
         name = f"{name} {number + 1}" if name in series else name
         times = series["step_time_ms"].items()
         series[name] = {step: ms for step, ms in times if served.get(step) == one.config.text}
-    return {name: values for name, values in series.items() if any(values.values())}
+    # MLflow shows the metrics with a prefix first, in a section for each.
+    named = {name if "/" in name else f"by_step/{name}": one for name, one in series.items()}
+    return {name: values for name, values in named.items() if any(values.values())}
 
 
 def _worst(by_rank: Iterable[Sequence[float]], scale: float) -> dict[int, float]:

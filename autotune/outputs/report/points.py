@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from autotune.model.result import SearchResult, TriedPoint
 from autotune.outputs.report.drawing import GUIDE, WINNER_COLOUR, Chart, Look, new_axes, unit_for
 
@@ -11,6 +13,8 @@ _PICK = Look("The pick", WINNER_COLOUR, "*")
 _TODAY = Look("Today", "#cc79a7", "D")
 _FITS = Look("Fits", "#0072b2", "o")
 _TOO_LARGE = Look("Does not fit", "#d55e00", "X")
+_NEAR = 0.05  # Of each axis. The numbers of points as near as this go to different corners.
+_CORNERS = ((7, -10), (5, 6), (-15, 6), (-15, -10))
 _REMARKS = {
     "oom": "does not fit",
     "wrong_loss": "rejected",
@@ -61,11 +65,14 @@ def front(result: SearchResult) -> Chart | None:
     def place(point: TriedPoint) -> tuple[float, float]:
         return (point.needed_bytes or 0) / unit_bytes, point.samples_per_second or 0
 
-    for row in rows(result):
-        if all(at := place(row.point)):
-            usual = _TOO_LARGE if row.point.outcome == "oom" else _FITS
-            (_PICK if row.is_pick else _TODAY if row.is_today else usual).mark(axes, *at)
-            axes.annotate(str(row.number), at, (7, -10), textcoords="offset points", fontsize=9)
+    drawn = [row for row in rows(result) if all(place(row.point))]
+    places = np.array([place(row.point) for row in drawn])
+    for index, (row, at) in enumerate(zip(drawn, places, strict=True)):
+        usual = _TOO_LARGE if row.point.outcome == "oom" else _FITS
+        (_PICK if row.is_pick else _TODAY if row.is_today else usual).mark(axes, *at)
+        near = (abs(places[:index] - at) < _NEAR * places.max(axis=0)).all(axis=1).sum()
+        corner = _CORNERS[near % len(_CORNERS)]
+        axes.annotate(str(row.number), at, corner, textcoords="offset points", fontsize=9)
     steps = zip(*map(place, result.tuning.front), strict=True)
     axes.step(*steps, where="post", color="#111827", linewidth=1, label="Fastest in that memory")
     if limit_bytes := result.tuning.limit_bytes:
