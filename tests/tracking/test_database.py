@@ -52,7 +52,7 @@ def publish(folder, uri, result, search_id="new", job_text=""):
     follower.on(Began(search_id=search_id, fingerprint={}, at=1e9))
     run = {"name": "01-record", "purpose": "record", "steps": 9, "description": "", "at": 1e9 + 1}
     follower.on(RunStarted(candidates=(Candidate(Config(DEFAULT)),), **run))  # It never ended.
-    follower.on(Replayed(conditions="", entries=()))
+    follower.on(Replayed(conditions="", entries=(), at=2e9))
     follower.finish(result, [])
     follower.close(None)
     return result
@@ -67,6 +67,7 @@ def assert_carries_parameters(client, result):
     search = client.get_run(result.mlflow.run_id).data
     assert [search.metrics[f"speedup{end}"] for end in ("_low", "", "_high")] == [2.4, 2.5, 2.6]
     assert search.tags["best.job.batch"] == "8"
+    assert client.get_run(result.mlflow.run_id).info.end_time == 2e12  # The journal's last change.
     note = search.tags["mlflow.note.content"].replace("&emsp;", " ")
     assert "`source best.sh && python train.py --batch 8`" in note
     assert "| batch=16 flag= | 29.00 GiB (predicted) | 228.6 ms, 140.0 samples/s" in note

@@ -91,7 +91,8 @@ class MlflowFollower(Follower):
         write_atomic(self._folder / _RESULT, result.model_dump_json(indent=1) + "\n")
         files = [self._folder / name for name in ("best.env", "best.sh", _RESULT, REPORT)]
         files += sorted((self._folder / PLOTS).glob("*.png"))
-        search = parent.concluded(search, result, time.time())
+        # Showing an old result again must not make it the job's newest.
+        search = parent.concluded(search, result, self._changed_at)
         self._send([replace(search, files=with_digests(files))])
         receipt = self._courier.deliver()
         result.mlflow.run_id, result.mlflow.experiment_id = receipt.run_id, receipt.experiment_id
