@@ -47,7 +47,8 @@ class ReplayResult:
 
     @property
     def efficiency(self) -> float:
-        return self.peak_requested_bytes / max(self.peak_reserved_bytes, 1)
+        held_bytes = self.peak_reserved_bytes + self.peak_spilled_bytes
+        return self.peak_requested_bytes / max(held_bytes, 1)
 
     def to_json(self) -> dict[str, Any]:
         values = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "timeline"}

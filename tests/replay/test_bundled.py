@@ -25,6 +25,7 @@ def test_only_the_shortfall_spills_and_only_in_the_steps_of_the_peak(rare_peak):
     result = run(rare_peak, "backend:vmm,spill:1GiB", GIB)
     assert (result.oom, result.peak_reserved_bytes) == (False, GIB)
     assert (result.peak_spilled_bytes, result.steps_spilled) == (512 * MIB, 2)
+    assert result.efficiency == 1
 
 
 @pytest.mark.parametrize(("knobs", "missing_mib"), [("", 512), (",spill:384MiB", 128)])
