@@ -84,7 +84,11 @@ def _watch_backward_passes(
     plain_backward = torch.autograd.backward
     has_optimizer = False
     depth = 0  # Checkpointing starts a pass inside a pass, and on another thread.
-    uncompiled = torch._disable_dynamo(on_update)  # Its first call imports the compiler.
+
+    def after_pass() -> None:
+        on_update(BACKWARD_KEY)
+
+    uncompiled = torch._disable_dynamo(after_pass)  # Its first call imports the compiler.
 
     @functools.wraps(plain_backward)
     def counted(*args: Any, **kwargs: Any) -> None:
@@ -95,7 +99,7 @@ def _watch_backward_passes(
         finally:
             depth -= 1
         if depth == 0 and not has_optimizer:
-            (uncompiled if "torch._dynamo" in sys.modules else on_update)(BACKWARD_KEY)
+            (uncompiled if "torch._dynamo" in sys.modules else after_pass)()
 
     def on_optimizer(*_: Any, **__: Any) -> None:
         nonlocal has_optimizer
