@@ -108,7 +108,9 @@ def _close_questions(
         pair = {member: sizes[member] for member in (base, one) if member and member in sizes}
         would_win = one == winner or rule.choose(plan, pair) == one
         if figures.outcome == "undecided" and would_win and one not in plan.variants:
-            figures.reason = "Its runs did not rule out a slowdown."
+            figures.reason = (
+                "Its runs did not rule out a slowdown." if figures.runs else "It was not timed."
+            )
             if not standing.sizes_itself:
                 in_turn = not turns.problem(standing, [one, *standing.rivals(one)])
                 figures.runs_to_settle = standing.runs_to_settle(one, in_turn)
