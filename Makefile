@@ -16,13 +16,17 @@ JOBS := $(shell nproc)
 demo: .venv/installed
 	$(BIN)/autotune search jobs/neox-1.4b/job.yaml
 
-test: lint test-native test-python
+# Installing keeps one core busy, so the C++ tests run meanwhile.
+test:
+	$(MAKE) -j 2 lint test-native
+	$(MAKE) test-python
 
 # The tests run against the installed wheel, not the source folder.
 test-python: .venv/installed .venv/tools
-	PATH="$(BIN):$$PATH" pytest -n auto --maxprocesses 4 --dist loadfile $(PYTEST_FLAGS)
+	PATH="$(BIN):$$PATH" pytest -n auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder $(PYTEST_FLAGS)
 
-test-native: .venv/tools build/doctest
+test-native: .venv/created build/doctest
 	$(call cmake_build,address,-DAUTOTUNE_TESTS=ON -DAUTOTUNE_SANITIZE=address$(comma)undefined,allocator_tests)
 	build/address/allocator_tests
 	$(call cmake_build,thread,-DAUTOTUNE_TESTS=ON -DAUTOTUNE_SANITIZE=thread,allocator_tests)
@@ -34,7 +38,7 @@ lint: .venv/tools
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-speed: .venv/tools
+speed: .venv/created
 	$(call cmake_build,speed,-DAUTOTUNE_BENCHMARKS=ON,allocation_speed)
 	@for trace in jobs/*/trace.csv.xz; do printf '%s: ' $$trace; \
 		xzcat $$trace | build/speed/allocation_speed; done
@@ -49,7 +53,7 @@ cmake_build = PATH="$(BIN):$$PATH"; cmake -S allocator -B build/$(1) -G Ninja --
 
 .venv/created:
 	$(PYTHON) -m venv .venv
-	$(INSTALL) build '$(TORCH)'
+	$(INSTALL) build cmake ninja '$(TORCH)'
 	touch $@
 
 # `build` makes the sdist, and then the wheel from the sdist.

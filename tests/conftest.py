@@ -1,6 +1,10 @@
 import functools
+import signal
 
 import pytest
+
+# A shell starts a background job with SIGINT ignored, and children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

@@ -53,7 +53,10 @@ def ray_cluster(nodes=({"num_cpus": 1}, {"num_cpus": 1}), env=None, client=False
         variables["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # Or the server behind `ray://` may crash.
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=variables) as host:
+        # In the checkout, Ray's servers would import the source folder and not the package.
+        with subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, text=True, env=variables, cwd=folder
+        ) as host:
             yield Hosted(host, port)
 
 
