@@ -169,4 +169,6 @@ def _install(torch):
 
 
 hook.after_import("torch", _install)
-sys.meta_path[:2] = sys.meta_path[1::-1]  # The finder that comes later calls back first.
+# Of the finders that wait for torch, the one that comes last calls back first.
+_last = max(at for at, finder in enumerate(sys.meta_path) if type(finder) is type(sys.meta_path[0]))
+sys.meta_path.insert(_last, sys.meta_path.pop(0))
