@@ -50,12 +50,17 @@ class Keys(BaseModel, extra="forbid"):
             if name is None and key.partition(":")[0].lower() in spelling:
                 raise Wrong(f"`{key[:80]}` needs a space after its colon.", key)
             if name is None or (name == "path" and isinstance(key, dialect.Key)):
-                hint = nearest(key, names) or f" Known: {', '.join(names) or 'none'}."
+                hint = cls.hint(key, names)
                 raise Wrong(f"unknown {cls.noun} `{key[:80]}`.{hint}{cls.layout_hint}", key)
             if name in keys:
                 raise Wrong(f"`{key}` is already set on line {keys[name].line}.", key)
             keys[name] = key
         return cls.prepare({name: (given or {})[key] for name, key in keys.items()})
+
+    @classmethod
+    def hint(cls, key: str, names: list[str]) -> str:
+        """What an unknown key may have meant."""
+        return nearest(key, names) or f" Known: {', '.join(names) or 'none'}."
 
     @classmethod
     def prepare(cls, given: dict[str, Any]) -> dict[str, Any]:

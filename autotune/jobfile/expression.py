@@ -25,9 +25,11 @@ class Expression:
 
     @classmethod
     def parse(cls, text: str) -> Expression:
+        hint = (
+            "Names take no braces." if "{" in text else "Values to try go in a list, as in [4, 8]."
+        )
         wrong = ValueError(
-            f"`{text[:60]}` is not numbers and names with * and /, as in `32 / batch`. Values to "
-            "try go in a list, as in [4, 8]."
+            f"`{text[:60]}` is not numbers and names with * and /, as in `32 / batch`. {hint}"
         )
         if len(text) > MAX_LENGTH:
             raise ValueError(f"an expression may have at most {MAX_LENGTH} characters.")

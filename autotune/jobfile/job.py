@@ -98,6 +98,12 @@ class Job(Keys, title="Autotune job"):
     format: Count = Field(1, description="The version of this file's format.")
     path: SkipJsonSchema[Path] = Path("job.yaml")
 
+    @classmethod
+    def hint(cls, key: str, names: list[str]) -> str:
+        if key.strip().lower() in Budget.model_fields:
+            return " It goes under `budget`."
+        return super().hint(key, names)
+
     @model_validator(mode="after")
     def _check_together(self) -> Job:
         if not self.command and not self.trace:

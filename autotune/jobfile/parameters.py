@@ -107,7 +107,8 @@ def _check_names(expression: Expression, parameters: Declared, *at: str) -> None
         entry = parameters[name]
         for value in entry if isinstance(entry, tuple) else ():
             if number(value) is None:
-                cause = f"`{expression.text}` needs numbers, and `{name}` can be `{value[:40]}`."
+                cause = f"`{expression.text}` needs positive numbers, and `{name}` can be "
+                cause += f"`{value[:40]}`." + " Put commas between values." * (" " in value)
                 raise Wrong(cause, *at)
 
 

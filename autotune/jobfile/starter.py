@@ -16,6 +16,10 @@ from autotune.variables import TRIAL_DIR
 _WORD = r"""(?:'[^']*'|"[^"]*"|[^\s;&|'"])+"""
 _OUTPUT = re.compile(rf"(?<!\S)(--(?:output|out|save|default_root)[_-]dir)([= ])(?!-)({_WORD})")
 _RANKS = re.compile(r"--(?:nproc[_-]per[_-]node|num[_-]processes|num[_-]gpus)[= ]([1-9][0-9]?)\b")
+_LAUNCHER = re.compile(
+    r"(?<![\w-])(?:torchrun|torch\.distributed\.\w+|accelerate launch|deepspeed) "
+)
+_NODES = re.compile(r"--(?:nnodes|num[_-]machines|num[_-]nodes)[= ]([1-9][0-9]{0,2})(?!\S)")
 
 _DEFAULTS = """
 # These are the defaults.
@@ -40,15 +44,28 @@ def draft(words: list[str], cwd: Path, job_folder: Path) -> tuple[str, list[str]
     line = _OUTPUT.sub(rf"\1\2{TRIAL_DIR}", line)
     if job_folder.resolve() != cwd.resolve():  # A command starts in its job file's folder.
         line = f"cd {shlex.quote(os.path.relpath(cwd, job_folder.resolve()))} && {line}"
-    gpus = int(ranks[1]) if (ranks := _RANKS.search(line)) else 1
+    gpus, nodes = _machines(line)
     keys: dict[str, str | int] = {"command": line, "gpus": gpus}
+    if nodes > 1:
+        keys["nodes"] = nodes
+        notes.append(f"Each run takes {nodes} machines, so the search needs --ray-address.")
+    if _LAUNCHER.search(line) and not _RANKS.search(line):
+        notes.append("The command names no number of GPUs. If it uses several, raise `gpus`.")
     if folder := _real_folder({folder for _, _, folder in outputs}, line):
         keys["output_dir"] = folder
-    block = suggestion.comment(line, gpus)
+    block = suggestion.comment(line, gpus * nodes)
     if block:
         notes.append("To search for a faster batch size too, uncomment its `parameters` block.")
     text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, width=float("inf"))
     return text + block + _DEFAULTS, notes
+
+
+def _machines(line: str) -> tuple[int, int]:
+    """GPUs on each node, and nodes. Accelerate alone counts its processes over all machines."""
+    nodes = int(found[1]) if (found := _NODES.search(line)) and _LAUNCHER.search(line) else 1
+    if not (ranks := _RANKS.search(line)):
+        return 1, nodes
+    return max(int(ranks[1]) // (nodes if "processes" in ranks[0] else 1), 1), nodes
 
 
 def _real_folder(written: set[str], line: str) -> str | None:

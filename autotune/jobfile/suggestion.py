@@ -30,7 +30,7 @@ _SWITCH = _option(_CHECKPOINTING, "(?i:true|false)")
 _FLAG = re.compile(rf"(?<!\S)--(?:{_CHECKPOINTING.replace('_', '[_-]')})(?=\s+-|\s*(?:[;&|>]|$))")
 
 
-def comment(line: str, gpus: int) -> str:
+def comment(line: str, ranks: int) -> str:
     """Lines to uncomment, or nothing where the command shows no batch size."""
     is_trainer = bool(_TRAINER_BATCH.search(line))
     pattern = next((p for p in (_TRAINER_BATCH, _MICRO_BATCH, _BATCH) if p.search(line)), None)
@@ -60,7 +60,7 @@ def comment(line: str, gpus: int) -> str:
         entries["checkpointing"] = ["", "--gradient_checkpointing"]
         added += " {checkpointing}"
 
-    samples = ["batch", *["accumulate"] * bool(total), *[str(gpus)] * (gpus > 1)]
+    samples = ["batch", *["accumulate"] * bool(total), *[str(ranks)] * (ranks > 1)]
     keys = {
         "command": pattern.sub(rf"\g<option>{{batch}}{added}", line),
         "parameters": entries,

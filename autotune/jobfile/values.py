@@ -13,6 +13,8 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from autotune.errors import BadInput
 from autotune.units import parse_duration, parse_fraction, parse_size
 
+_OWN_TAGS = {"best", "evidence", "kind", "verdict"}  # Of the search's run in MLflow.
+
 
 @dataclass(frozen=True)
 class Room:
@@ -27,6 +29,8 @@ class Room:
 
 def from_text(parse: Callable[[str], Any]) -> BeforeValidator:
     def convert(value: Any) -> Any:
+        if isinstance(value, dict) and list(value.values()) == [None]:
+            raise ValueError(f"write `{next(iter(value))[:40]}` without braces here.")
         if not isinstance(value, str):
             raise ValueError("expected one value, not a list or a mapping.")
         try:
@@ -44,7 +48,7 @@ def as_list(value: Any) -> list[Any]:
 def _whole_number(text: str) -> int:
     # `1.000` is one in some countries and a thousand in others.
     if not re.fullmatch(r"[+-]?[0-9][0-9_]{0,17}(\.0{1,2})?([eE]\+?[0-9])?", text.strip()):
-        raise ValueError(f"expected a whole number such as 40, not `{text[:40]}`.")
+        raise ValueError(f"expected a whole number, not `{text[:40]}`.")
     digits, _, power = text.replace("_", "").lower().partition("e")
     return int(digits.partition(".")[0]) * 10 ** int(power or 0)
 
@@ -70,10 +74,22 @@ def _share(text: str) -> float:
 def _room(text: str) -> Room | None:
     if text.strip().lower() == "auto":
         return None
-    room = Room(size_bytes=_host_size(text)) if text.strip()[-1:].isalpha() else Room(_share(text))
-    if room.share < 0:
-        raise ValueError("must not be negative.")
-    return room
+    try:
+        is_size = text.strip()[-1:].isalpha()
+        return Room(size_bytes=_host_size(text)) if is_size else Room(_share(text))
+    except (BadInput, ValueError):
+        raise ValueError(
+            f"expected a share such as 15%, a size such as 4GiB, or `auto`, not `{text[:40]}`."
+        ) from None
+
+
+def _writable_path(text: str) -> str:
+    """An empty path would stand for the job's folder, and lift the protection of all of it."""
+    if not (path := text.strip()):
+        raise ValueError("a path is empty.")
+    if re.search(r"\$[{A-Za-z_]|\*", path):
+        raise ValueError(f"variables and `*` are not expanded in `{path[:80]}`. Write the path.")
+    return path
 
 
 def _folder_name(text: str) -> str:
@@ -89,7 +105,15 @@ def _tag_name(text: str) -> str:
             "a tag's name holds letters, digits, spaces and `_-.:`, and does not start with "
             "`mlflow.` or `autotune.`."
         )
+    if text in _OWN_TAGS or text.startswith("best."):
+        raise ValueError("the search sets this tag itself. Choose another name.")
     return text
+
+
+def _tag_lines(given: Any) -> Any:
+    if not isinstance(given, dict) or not all(isinstance(one, str) for one in given.values()):
+        raise ValueError("expected `name: value` lines with one value each, as in `team: speech`.")
+    return given
 
 
 SCALAR = {"type": ["string", "number", "boolean"]}
@@ -105,12 +129,15 @@ Headroom = Annotated[Room | None, from_text(_room), QUANTITY]
 Seconds = Annotated[float, Field(gt=0), from_text(parse_duration), QUANTITY]
 Word = Annotated[str, WithJsonSchema(SCALAR)]
 Name = Annotated[str, from_text(_folder_name), WithJsonSchema(SCALAR)]
-Tags = dict[
-    Annotated[str, from_text(_tag_name)],
-    Annotated[str, Field(max_length=5000), WithJsonSchema(SCALAR)],
+Tags = Annotated[
+    dict[
+        Annotated[str, from_text(_tag_name)],
+        Annotated[str, Field(max_length=5000), WithJsonSchema(SCALAR)],
+    ],
+    BeforeValidator(_tag_lines),
 ]
 Paths = Annotated[
-    list[Annotated[Path, from_text(str.strip)]],
+    list[Annotated[Path, from_text(_writable_path)]],
     BeforeValidator(as_list),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
 ]

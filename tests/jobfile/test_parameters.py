@@ -98,7 +98,10 @@ def test_a_value_reaches_the_program_as_the_text_it_is(value):
         ("samples_per_step: batch * accumulate", "", 2, "need `samples_per_step`"),
         ("  batch:", "  trial_dir:", 3, "a parameter's name"),
         ("samples_", "env: {PYTORCH_ALLOC_CONF: {batch}}\nsamples_", 6, "under `space`"),
-        ("samples_", "headroom: 10\nsamples_", 6, "Write the `%`"),
+        ("samples_", "headroom: 10\nsamples_", 6, "a share such as 15%, a size such as 4GiB"),
+        ("batch * accumulate", "{batch}", 6, "write `batch` without braces"),
+        ("32 / batch", "32 / {batch}", 4, "Names take no braces"),
+        ("[4, 1,", "[4 1,", 4, "Put commas between values"),
     ],
 )
 def test_bad_parameters_are_refused_with_the_line_and_the_cause(load, old, new, line, cause):

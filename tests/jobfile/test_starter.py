@@ -82,3 +82,21 @@ def test_the_suggested_parameters_work_once_uncommented(init, options, last, poi
 def test_it_warns_where_a_batch_changes_training_and_suggests_nothing_without_one(tmp_path):
     assert "changes the training" in starter.draft(["t --batch-size 8"], tmp_path, tmp_path)[0]
     assert "parameters" not in starter.draft(["t --batch-size $B"], tmp_path, tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torchrun --nnodes 2 --nproc_per_node 4",
+        "accelerate launch --num_machines=2 --num_processes 8",
+    ],
+)
+def test_the_machines_of_a_launcher_count_in_a_steps_samples(init, launcher):
+    job = init([f"{launcher} t.py --batch-size 3"], uncomment=True)
+    assert (job.nodes, job.gpus, job.samples) == (2, 4, 24)
+
+
+def test_it_says_when_a_launcher_leaves_the_number_of_gpus_open(tmp_path):
+    (note,) = starter.draft(["torchrun --nproc_per_node gpu t.py"], tmp_path, tmp_path)[1]
+    assert "raise `gpus`" in note
+    assert not starter.draft(["python t.py --deepspeed ds.json"], tmp_path, tmp_path)[1]
