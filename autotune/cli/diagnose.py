@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -114,8 +114,6 @@ def _print_details(console: Console, result: Diagnosis) -> None:
 
 def _sections(result: Diagnosis) -> dict[str, list[tuple[int, str]]]:
     split, uses = result.split, result.uses
-    temporaries = Counter(one for step in result.temporaries for one in step.largest[:1])
-    largest_first = sorted(temporaries.items(), key=lambda entry: -entry[0].total_bytes)
     return {
         f"Reserved under {result.config} ({result.evidence})": [
             (split.live_bytes, "live tensors"),
@@ -138,8 +136,18 @@ def _sections(result: Diagnosis) -> dict[str, list[tuple[int, str]]]:
         "Largest tensors at the peak": [
             (group.total_bytes, group.label) for group in result.largest_at_peak[:_LISTED]
         ],
-        "Largest temporary of a step": [
-            (one.total_bytes, f"in {steps} of {len(result.temporaries)} steps {one.source}")
-            for one, steps in largest_first[:_LISTED]
-        ],
+        "Largest temporary of a step": _temporaries(result)[:_LISTED],
     }
+
+
+def _temporaries(result: Diagnosis) -> list[tuple[int, str]]:
+    """One row for each source line, or for each size where the trace has no lines."""
+    sizes = defaultdict(list)
+    for one in (one for step in result.temporaries for one in step.largest[:1]):
+        sizes[one.source, 0 if one.source else one.total_bytes].append(one.total_bytes)
+    rows = []
+    for (source, _), seen in sizes.items():
+        label = "at most, " * (min(seen) < max(seen))
+        label += f"in {len(seen)} of {len(result.temporaries)} steps"
+        rows.append((max(seen), f"{label}, from {source}" if source else label))
+    return sorted(rows, reverse=True)

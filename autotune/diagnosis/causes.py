@@ -39,7 +39,7 @@ def card_full(lifetimes: Lifetimes, card: Card, outside: Finding | None) -> Find
         if card.needed_bytes > live_bytes:
             needed = format_size(card.needed_bytes)
             message += f" With the request that failed, the job needs {needed}."
-        message += " No allocator can make that fit."
+        message += " No allocator can make that fit on the card."
     else:
         spare = f"{max_gain:.{0 if max_gain >= 0.01 else 1}%}"
         message += f" Under any allocator, that leaves {spare} at most."

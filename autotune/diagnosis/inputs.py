@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -56,7 +57,8 @@ class Reader:
         if not answers:
             raise BadInput(
                 f"{folder}: it holds no trace from `autotune record` and nothing from "
-                "`AUTOTUNE_WATCH`, which first writes after the job's first step"
+                "`AUTOTUNE_WATCH`, which first writes after the job's first step. To read logs, "
+                f"name the files, as in {shlex.quote(str(folder))}/*.log"
             )
         worst = max(answers, key=_severity)
         if len(answers) == 1:

@@ -65,7 +65,7 @@ def varying(steps: Steps, card: Card) -> Finding | None:
         return None
     message = (
         f"The peak of a step varies from {format_size(lowest)} to {format_size(highest)}, around "
-        f"{format_size(median)}. A longer batch than any of these {len(peaks):,} may come: if "
+        f"{format_size(median)}. A longer batch than any seen may come: if "
         f"batches are drawn at random, about one in {len(peaks) + 1:,} will need more."
     )
     if card.available_bytes and card.available_bytes > highest:

@@ -193,3 +193,13 @@ def test_the_command_prints_source_lines_as_text(tmp_path):
 
     assert "[/red][2J.py:1" in run().stdout
     assert json.loads(run("--json").stdout)["peak_requested_bytes"] == trace.peak_requested_bytes
+
+
+def test_a_temporary_of_changing_size_takes_one_row(tmp_path):
+    def logits(job, step):
+        job.free(job.allocate((1 + step) * GIB, source="loss.py:9 forward"))
+
+    command = [sys.executable, "-m", "autotune", "diagnose", training(tmp_path, logits).path]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    (row,) = printed.split("Largest temporary of a step")[1].strip().splitlines()
+    assert row.strip() == "20.00 GiB  at most, in 20 of 20 steps, from loss.py:9 forward"
