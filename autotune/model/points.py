@@ -24,7 +24,10 @@ def _typed(text: str) -> str | int | float:
 def label(point: Parameters, names: Collection[str] = ()) -> str:
     """Such as `batch=8 checkpointing=""`. With `names`, only those."""
     shown = ((name, text) for name, text in point if name in names or not names)
-    return " ".join(
-        f"{name}={text if re.fullmatch(r'[-+.:/_A-Za-z0-9]+', text) else json.dumps(text)}"
-        for name, text in shown
-    )
+    return " ".join(f"{name}={_quoted(text)}" for name, text in shown)
+
+
+def _quoted(text: str) -> str:
+    if re.fullmatch(r"[-+.:/\w]+", text):
+        return text
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -47,7 +47,7 @@ class Verification(BaseModel):
     ok: bool  # Also False if torch was upgraded since the search, and that could not be checked.
     evidence: Evidence
     regressions: list[str]
-    unchecked: str | None = None  # What replay could not check, and what to do about it.
+    unchecked: str | None = None  # What could not be checked, and what to do about it.
     before: Judged
     now: Judged
     rival: Judged  # The best baseline of the search, as it does now.
@@ -105,6 +105,11 @@ def verify(
     regressions = _regressions(result.best, now, other, result.seeded is not False)
     if speedup and speedup.high < 1:
         regressions.append(f"It is now slower than today's point: {speedup.estimate:.2f} times.")
+    elif speedup and speedup.estimate < 1:
+        unchecked = (
+            "The pick was slower than today's point, but the runs differ too much to be sure. "
+            "Verify again on an idle machine."
+        )
     now.parameters = other.parameters = points.typed(point)
     return Verification(
         ok=not (regressions or is_upgraded),

@@ -12,6 +12,7 @@ from autotune import jobfile, traces
 from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.diagnosis.steps import Steps
 from autotune.errors import BadInput, JobBroken
+from autotune.model import points as shown
 from autotune.outputs import terminal
 from autotune.outputs.export import parameters_in, read_env_file
 from autotune.search.points import headroom
@@ -65,6 +66,15 @@ def test_the_result_the_export_and_verify_carry_the_fastest_point_that_fits(
     assert found.ok and found.now.parameters == result.best.parameters
     assert found.speedup.estimate == pytest.approx(gain.estimate, rel=0.02)
     assert [point_of(spec) for spec in again.specs[-2:]] == [(8, False), (4, True)]
+    assert not found.unchecked
+
+    def disturbed(spec, run):
+        factor = {"01": 2, "03": 6}.get(spec.name[:2], 1)  # The export's two runs.
+        run.ranks[0].step_seconds = [factor * one for one in run.ranks[0].step_seconds]
+
+    found = verify(RunFolder(tmp_path / "run"), cluster=Neox(tmp_path, change=disturbed))
+    assert found.speedup.estimate < 1 < found.speedup.high
+    assert "differ too much to be sure" in found.unchecked
     (tmp_path / "job.yaml").write_text(IN_24_GIB.replace(" 8,", ""))
     with pytest.raises(BadInput, match="no longer give the point"):
         verify(RunFolder(tmp_path / "run"), cluster=again)
@@ -217,3 +227,8 @@ def test_one_unlucky_run_of_todays_point_does_not_make_the_speed_up(search, tmp_
     gain = search(Neox(tmp_path, change=slow_process), IN_24_GIB).tuning.speedup
     assert gain.estimate == pytest.approx(890 / 351, rel=0.01)
     assert gain.high > 1.3 * gain.estimate  # Either run may be the usual one.
+
+
+def test_a_label_keeps_letters_and_escapes_control_characters():
+    point = (("a", "größe"), ("b", "é b"), ("c", "\x1b[2J"), ("d", ""))
+    assert shown.label(point) == 'a=größe b="é b" c="\\u001b[2J" d=""'
