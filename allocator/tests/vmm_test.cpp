@@ -99,7 +99,39 @@ TEST_CASE("more holes than a search would look at are stitched without growth") 
   CHECK(rig.reserved() == 1025 * 8 * MiB);
 }
 
-TEST_CASE("as a cache grows, the search for a view costs less for each page that it places") {
+TEST_CASE("a cache that grows beside a model's weights is not stitched, while the card has room") {
+  constexpr Bytes kLayers = 48, kLastTokens = 1000, kPeakBytes = 8 * GiB + 3000 * MiB;
+  for (const Bytes card_bytes : {kUnlimited, kPeakBytes + 80 * MiB}) {
+    Rig rig("page_size:4MiB", card_bytes);
+    rig.allocator.allocate(8 * GiB, 0);
+    std::vector<Address> cache(kLayers);
+    std::uint64_t early_steps = 0;
+    for (Bytes tokens = 100; tokens <= kLastTokens; ++tokens) {
+      for (Address& layer : cache)
+        rig.allocator.free(std::exchange(layer, rig.allocator.allocate(tokens * MiB / 16, 0)));
+      rig.device.finish_all();
+      if (tokens == 200) early_steps = rig.allocator.statistics().search_steps;
+    }
+    CHECK((rig.allocator.statistics().search_steps == early_steps) == (card_bytes == kUnlimited));
+    CHECK(rig.reserved() < kPeakBytes * 1.03);
+  }
+}
+
+TEST_CASE("batches that grow longer in every step are still stitched, and waste little") {
+  Rig rig("page_size:4MiB");
+  rig.allocator.allocate(8 * GiB, 0);
+  for (Bytes size = 20 * MiB; size < 60 * MiB; size += MiB) {
+    std::vector<Address> kept;
+    for (int i = 0; i < 200; ++i) rig.allocator.free(rig.allocator.allocate(2 * MiB, 0));
+    for (Bytes times : {1, 4, 2}) kept.push_back(rig.allocator.allocate(times * size, 0));
+    rig.allocator.free(kept[0]);
+    kept[0] = rig.allocator.allocate(8 * size, 0);
+    for (const Address block : kept) rig.allocator.free(block);
+  }
+  CHECK(rig.reserved() < rig.allocator.statistics().all.requested_bytes.peak + 16 * MiB);
+}
+
+TEST_CASE("where a growing cache is stitched, the search costs less for each page it places") {
   Rig rig("page_size:4MiB");
   std::vector<Address> cache(32);
   std::vector<std::uint64_t> steps;

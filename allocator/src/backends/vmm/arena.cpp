@@ -18,6 +18,7 @@ Arena::Arena(Device& device, const Events& events, const Config& config, Bytes g
 // From the cheapest source to the dearest: a kept view, a new view, other streams, new pages.
 Block Arena::obtain(Bytes size, Stream stream, const Effort& effort) {
   if (const Block block = regrow(size, stream, effort)) return block;
+  if (const Block block = grow_for_rising(size, stream, effort)) return block;
   const Owner owner = heap_.owner_of(stream);
   bool stitch = effort.frugal || size >= config_.stitch_threshold;
   if (stitch && stitcher_.views.backlogged()) {
@@ -54,6 +55,15 @@ Block Arena::regrow(Bytes size, Stream stream, const Effort& effort) {
   if (!regrowth_.applies(reserved_bytes() + round_up(size, unit_bytes_), requests_)) return {};
   const Bytes page_bytes = std::max(config_.page_size, round_up(Regrowth::kPageBytes, unit_bytes_));
   const Growth growth{Memory::kCard, unit_bytes_, page_bytes, true};
+  return place(heap_.grow(heap_.owner_of(stream), size, growth, effort.room.allowed_bytes()), size);
+}
+
+// Serves a size that keeps rising from new pages, within the slack, or returns no block.
+Block Arena::grow_for_rising(Bytes size, Stream stream, const Effort& effort) {
+  if (effort.frugal) rising_.note_pressure();
+  if (!rising_.note(size, requests_) || size < config_.stitch_threshold) return {};
+  if (!RisingSizes::within_slack(size, live_bytes_, reserved_bytes())) return {};
+  const Growth growth{Memory::kCard, unit_bytes_, config_.page_size, true};
   return place(heap_.grow(heap_.owner_of(stream), size, growth, effort.room.allowed_bytes()), size);
 }
 

@@ -5,6 +5,7 @@
 
 #include "backends/vmm/heap.hpp"
 #include "backends/vmm/regrowth.hpp"
+#include "backends/vmm/rising.hpp"
 #include "backends/vmm/stitcher.hpp"
 #include "config/config.hpp"
 
@@ -57,6 +58,7 @@ class Arena {
 
   Bytes reserved_bytes() const { return heap_.pages.held(Memory::kCard).bytes; }
   Block regrow(Bytes size, Stream stream, const Effort& effort);
+  Block grow_for_rising(Bytes size, Stream stream, const Effort& effort);
   bool borrow(Bytes size, Bytes missing_bytes, Stream stream, bool stitch, const Effort& effort);
   Bytes missing_headroom(Bytes size) const;
 
@@ -66,6 +68,7 @@ class Arena {
   Heap heap_;
   Stitcher stitcher_;
   Regrowth regrowth_;
+  RisingSizes rising_;
   Bytes live_bytes_ = 0;
   std::uint64_t requests_ = 0;
 };
