@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from autotune import configs
 from autotune.errors import BadInput
 from autotune.units import parse_duration, parse_fraction, parse_size
 
@@ -62,6 +63,15 @@ def _card_size(text: str) -> int:
 
 def _host_size(text: str) -> int:
     return 0 if text.strip().lower() in ("0", "off", "false") else _card_size(text)
+
+
+def _spill_size(text: str) -> int:
+    size_bytes = _host_size(text)
+    try:
+        configs.parse(f"backend:vmm,spill:{size_bytes}")
+    except BadInput:
+        raise ValueError(f"`{text[:40]}` is more than the allocator can spill.") from None
+    return size_bytes
 
 
 def _share(text: str) -> float:
@@ -124,7 +134,7 @@ Count = Annotated[int, COUNT]
 Seed = Annotated[int, Field(ge=0, lt=2**32), COUNT]
 Fraction = Annotated[float, Field(ge=0), from_text(_share), QUANTITY]
 Size = Annotated[int, Field(gt=0), from_text(_card_size), QUANTITY]
-HostSize = Annotated[int, from_text(_host_size), QUANTITY]
+HostSize = Annotated[int, from_text(_spill_size), QUANTITY]
 Headroom = Annotated[Room | None, from_text(_room), QUANTITY]
 Seconds = Annotated[float, Field(gt=0), from_text(parse_duration), QUANTITY]
 Word = Annotated[str, WithJsonSchema(SCALAR)]

@@ -149,7 +149,8 @@ def _predict(job: Job, trace: Trace, exported: Present, pair: Pair) -> tuple[Jud
     conditions = Conditions([trace], job.memory_limit or trace.card_bytes, prices.load(), exported)
     texts = [configs.parse(one.text, trace.stated_torch).text for one in pair]
     ours, theirs = map(conditions.worst_rank, texts)
-    is_slow = costs.slowdown(ours) > costs.slowdown_limit(job.max_slowdown, [theirs])
+    limit = costs.slowdown_limit(job.max_slowdown, [theirs])
+    is_slow = not theirs.oom and costs.slowdown(ours) > limit  # Else there is no speed to keep.
     now = predicted(pair[0], ours, "slow" if is_slow else "accepted")
     return now, predicted(pair[1], theirs, "baseline")
 

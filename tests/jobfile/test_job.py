@@ -116,6 +116,7 @@ def test_a_list_keeps_each_word_as_written(load):
         ("writable: ''", "a path is empty"),
         ("writable: [$HOME/cache]", "not expanded"),
         ("trials: 4", "goes under `budget`"),
+        ("spill: 8TiB", "more than the allocator can spill"),
         ("spill: 8", "needs a unit"),
         ("path: x", "unknown key `path`"),
         ("steps: &a [*a]", "no anchor"),

@@ -8,7 +8,10 @@ from stand_in_gpu import MIB, Simulated, state
 from autotune import jobfile, traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.errors import BadInput
+from autotune.model.candidate import Candidate
+from autotune.model.result import Screened
 from autotune.search import spilling
+from autotune.search.judge import costs
 
 SPACE = "space: {vmm: {page_size: [16MiB, 64MiB]}}\n"
 NET = f"{SPACE}spill: 4GiB\n"
@@ -103,3 +106,19 @@ def test_more_than_the_machine_can_pin_is_refused(tmp_path):
     (tmp_path / "job.yaml").write_text("command: x\ngpus: 8\nspill: 3TiB\n")
     with pytest.raises(BadInput, match="each of 8 ranks"):
         spilling.check_this_machine(jobfile.load(tmp_path / "job.yaml"))
+
+
+def test_a_little_less_on_the_host_is_not_worth_half_the_step_in_driver_calls():
+    figures = {"2MiB": (678, 0.48), "8MiB": (711, 0.07), "64MiB": (908, 0.01)}
+    entries = {
+        Candidate(Config(config := f"backend:vmm,page_size:{page},spill:4GiB")): Screened(
+            config=config,
+            peak_requested_bytes=11_900 * MIB,
+            peak_reserved_bytes=11_264 * MIB,
+            predicted_slowdown=slowdown,
+            peak_spilled_bytes=spilled_mib * MIB,
+            steps_spilled=1,
+        )
+        for page, (spilled_mib, slowdown) in figures.items()
+    }
+    assert "page_size:8MiB" in costs.fastest(entries).text

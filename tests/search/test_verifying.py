@@ -1,7 +1,7 @@
 import pytest
 from stand_in_gpu import Simulated, fail, write_trace
 
-from autotune import api
+from autotune import api, traces
 from autotune.errors import BadInput
 from autotune.search.store.folder import RunFolder
 from autotune.search.verifying import verify
@@ -59,3 +59,11 @@ def test_on_a_gpu_it_runs_the_exported_file_beside_the_best_baseline(search, tra
 def test_a_folder_without_a_search_is_bad_input(tmp_path):
     with pytest.raises(BadInput, match="holds no finished search"):
         api.verify(tmp_path)
+
+
+def test_a_slow_export_is_no_regression_where_no_baseline_fits(search, trace, tmp_path):
+    trace.write_text(trace.read_text().replace("s,,,,400000", "s,,,,400"))
+    limit = traces.load(trace).peak_requested_bytes - (500 << 20)
+    result = search(text=f"space: {{vmm: }}\nspill: 4GiB\nmemory_limit: {limit}\n")
+    assert "Its driver calls would take" in " ".join(result.warnings)
+    assert api.verify(tmp_path / "run").regressions == []

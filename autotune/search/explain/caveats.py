@@ -62,7 +62,7 @@ def _of_prediction(job: Job, found: Finding, winner: Candidate) -> Iterator[str]
     elif entry.predicted_slowdown > job.max_slowdown:
         yield (
             f"Its driver calls would take {entry.predicted_slowdown:.1%} of step time, and no "
-            "baseline that fits does much better. With more memory the job would be faster."
+            "baseline both fits and does much better. With more memory the job would be faster."
         )
     if entry.stream_waits:
         yield (

@@ -10,6 +10,8 @@ from autotune.model.result import Screened
 NEAR_TIE = 0.001  # Of peak memory.
 # One map call of about 50 microseconds, as a share of a job of ten minutes.
 _SHARE_PER_MAP = 1e-7
+# Steps of delay for a card's worth on the host: the benchmarks' steepest slope, rounded up.
+_STEPS_PER_CARD_SPILLED = 25
 
 
 def size_bytes(entry: Screened) -> int:
@@ -55,10 +57,11 @@ def best_bargain(entries: Mapping[Candidate, Screened]) -> Candidate:
 
 
 def fastest(entries: Mapping[Candidate, Screened]) -> Candidate:
-    """A page on the host costs far more than any driver call."""
+    """Bytes on the host are priced as if every step spilled them, which errs towards fewer."""
 
     def delay(one: Candidate) -> tuple[float, ...]:
         entry = entries[one]
-        return entry.steps_spilled, entry.peak_spilled_bytes, driver_load(entry)
+        spilled_share = entry.peak_spilled_bytes / max(entry.peak_reserved_bytes, 1)
+        return entry.steps_spilled, _STEPS_PER_CARD_SPILLED * spilled_share + driver_load(entry)
 
     return min(entries, key=delay)
