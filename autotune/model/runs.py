@@ -93,6 +93,7 @@ class RankResult(BaseModel):
     # Why this job cannot be timed in turns. Every kind of run looks for it.
     turns_problem: str = ""
     requested_bytes_per_step: list[int] = []  # The sum of each step's requests. Empty if unknown.
+    request_hash: str = ""  # In its place in a run of format 1: a digest of those sums.
     # Time in the bundled allocator's slow path and its driver calls, growth left out.
     allocator_seconds_per_step: list[float] | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.

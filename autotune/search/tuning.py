@@ -163,13 +163,16 @@ def _check_cause(session: Session, standing: Standing) -> None:
 
 
 def _inspect(session: Session, found: Finding, parameters: Parameters) -> None:
-    """One short run looks for leaks and pageable copies, where there is a sign of either."""
+    """One short run looks for leaks and pageable copies, where there is a sign of either.
+
+    One that the journal has already is always used.
+    """
     run, plan = found.recorded.run, found.screen.plan
     grows = any(finding.kind == "growth" for finding in found.diagnosis.findings)
     copies = plan.variants or found.recorded.traces[0].streams > 1
     is_done = any(run.purpose == "inspect" for run in session.journal.observations(parameters))
     has_room = session.runs_left() >= FEWEST_TRIALS and found.decision.winner
-    if not (run and run.ok and (grows or copies) and (is_done or has_room)):
+    if not (run and run.ok and (is_done or ((grows or copies) and has_room))):
         return
     inspected = recording.once(session, "inspect", run.candidate)
     worst = max(inspected.result.ranks, key=lambda rank: rank.peak_requested_bytes, default=None)

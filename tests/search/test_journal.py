@@ -11,10 +11,13 @@ from stand_in_gpu import Simulated, write_trace
 from autotune import jobfile
 from autotune.errors import BadInput
 from autotune.model.journal import Follower
+from autotune.model.runs import Inspection
 from autotune.search.explain.summary import trial
+from autotune.search.judge.memory import is_seeded
 from autotune.search.loop import run_search
 from autotune.search.store import resuming
 from autotune.search.store.folder import RunFolder
+from autotune.search.store.journal import Journal
 
 FORMATS = Path(__file__).parents[1] / "data/formats"
 
@@ -188,7 +191,7 @@ def test_files_that_are_not_ours_or_are_newer_stay_untouched(
 
 def opened(tmp_path, version, damaged=None):
     fixture = FORMATS / f"run-{version}"
-    folder = RunFolder(shutil.copytree(fixture, tmp_path / "old"))
+    folder = RunFolder(shutil.copytree(fixture, tmp_path / "old", dirs_exist_ok=True))
     if damaged:
         (folder.path / damaged).write_text('{"format": 1, "junk')
     marks = json.loads((fixture / "run.json").read_text())["fingerprint"]
@@ -207,6 +210,32 @@ def test_a_run_folder_of_each_format_opens_and_resumes(tmp_path, version, damage
         assert now.peak_reserved_bytes == stored.peak_reserved_bytes
     stored = json.loads((FORMATS / f"run-{version}/run.json").read_text())
     assert journal.records[0].search_id == stored["search_id"]
+
+
+@pytest.mark.parametrize(("digest", "seeded"), [("same", True), ("other", False)])
+def test_runs_of_format_1_still_tell_whether_the_job_is_seeded(tmp_path, digest, seeded):
+    stored = (FORMATS / "run-1/trials/02-confirm-native/run.json").read_text()
+    repeat = tmp_path / "old/trials/03-confirm-native/run.json"
+    repeat.parent.mkdir(parents=True)
+    repeat.write_text(stored.replace('"same"', f'"{digest}"').replace("02-confirm", "03-confirm"))
+    folder, _ = opened(tmp_path, 1)
+    assert is_seeded(Journal(folder).observations()) is seeded
+
+
+def test_an_inspection_that_was_made_without_a_sign_is_used_on_resuming(search, trace, tmp_path):
+    """Searches of format 1 made one whenever a run was left."""
+    assert search(Simulated(trace)).diagnosis["inspection"] is None
+    journal = Journal(RunFolder(tmp_path / "run"))
+    inspected = journal.observations()[0].model_copy(deep=True)
+    inspected.name, inspected.purpose = "09-inspect-native", "inspect"
+    inspected.result.ranks[0].inspection = Inspection(
+        pageable_upload_bytes_per_step=2**30, pinning_saves_seconds_per_step=0.1
+    )
+    journal.rewrite([*journal.records, inspected])
+    gpu = Simulated(trace)
+    findings = search(gpu).diagnosis["findings"]
+    assert "pageable_transfers" in [finding["kind"] for finding in findings]
+    assert not gpu.specs
 
 
 def test_format_1_without_its_manifest_is_set_aside_whole(tmp_path):

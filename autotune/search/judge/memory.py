@@ -27,13 +27,24 @@ def is_seeded(runs: Sequence[Observation]) -> bool | None:
     ]
     asked = [steps for steps in asked if any(steps)]
     if len(asked) < 2:
-        return None
+        return _same_digests(runs)
     return all(
         abs(one - other) <= _SAME_REQUESTS * one
         for steps in asked[1:]
         for one, other in zip(asked[0], steps, strict=False)
         if one and other
     )
+
+
+def _same_digests(runs: Sequence[Observation]) -> bool | None:
+    """Runs of format 1 have only a digest, which compares between repeats of one setting."""
+    seen: dict[Candidate, list[tuple[str, ...]]] = {}
+    for run in runs:
+        digests = tuple(sorted(rank.request_hash for rank in run.result.ranks))
+        if run.ok and run.purpose == "confirm" and any(digests):
+            seen.setdefault(run.candidate, []).append(digests)
+    agree = [len(set(repeats)) == 1 for repeats in seen.values() if len(repeats) > 1]
+    return all(agree) if agree else None
 
 
 def own_runs(plan: Plan, candidate: Candidate, runs: Sequence[Observation]) -> list[Observation]:
