@@ -101,6 +101,21 @@ def test_a_database_of_the_first_release_exports_and_takes_new_searches(tmp_path
             fetch.newest(job, gpu, uri)
 
 
+@pytest.mark.skipif(IS_OLDER, reason="the first release wrote its databases with MLflow 3.18")
+def test_a_search_of_the_first_release_goes_on_without_losing_a_run(tmp_path, uri):
+    with client_of(uri) as client:
+        search_id = client.get_run(OLD_RUN).data.tags["autotune.key"]
+        before = client.search_runs(["1"], f"tags.mlflow.parentRunId = '{OLD_RUN}'")
+        assert "winner" in [run.data.tags.get("outcome") for run in before]
+        for winner in (PAGES[0], "backend:vmm"):
+            result = publish(tmp_path, uri, made_results.measured(winner, name="old"), search_id)
+            runs = children(client, result)
+            assert {run.info.run_id for run in before} <= {run.info.run_id for run in runs}
+            assert len({run.data.tags["autotune.key"] for run in runs}) == len(runs)
+            won = [run for run in runs if run.data.tags.get("outcome") == "winner"]
+            assert [run.data.params["config"] for run in won] == [winner]
+
+
 def test_a_search_that_goes_on_keeps_one_winner_first_and_runs_that_compare(tmp_path, uri):
     git = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@localhost"]
     for words in (["init"], ["commit", "--allow-empty", "-m", "Start"]):

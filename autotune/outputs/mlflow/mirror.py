@@ -20,6 +20,7 @@ WINNER_PREFIX = "best."
 
 _KEY = "autotune.key"
 _DIGEST = "autotune.digest"  # Of the entry that the run holds in full, artifacts included.
+_KEPT = "autotune.kept"  # Marks a run of the first release, which never took one back.
 _MAX_TAG_CHARACTERS = 5000
 
 
@@ -45,7 +46,7 @@ class Mirror:
         if is_whole:
             for key, run in list(self._runs.items()):
                 if key not in entries and run.data.tags.get("kind") in SETTING_KINDS:
-                    self._client.delete_run(self._runs.pop(key).info.run_id)
+                    self._retire(key)
         due = {key: one for key, one in entries.items() if self._digests.get(key) != _digest(one)}
         for entry in due.values():
             self._fill(entry)
@@ -53,6 +54,15 @@ class Mirror:
             if entry.files:
                 self._upload(entry)
             self._digests[key] = _digest(entry)
+
+    def _retire(self, key: str) -> None:
+        run = self._runs[key]
+        if _KEPT not in run.data.tags:
+            self._client.delete_run(self._runs.pop(key).info.run_id)
+        elif run.data.tags.get("outcome") == "winner":
+            self._client.set_tag(run.info.run_id, "outcome", "outdated")
+            self._client.set_tag(run.info.run_id, _DIGEST, "")
+            run.data.tags["outcome"], self._digests[key] = "outdated", ""
 
     def _experiment(self) -> tuple[str, str]:
         """A deleted experiment keeps its name. Restoring it would undo someone's decision."""
@@ -79,6 +89,9 @@ class Mirror:
             if key in self._runs:
                 lesser, run = sorted((run, self._runs[key]), key=lambda one: len(one.data.tags))
                 self._client.delete_run(lesser.info.run_id)
+            if key != PARENT and run.data.params and not {_DIGEST, _KEPT} & set(run.data.tags):
+                self._client.set_tag(run.info.run_id, _KEPT, "true")
+                run.data.tags[_KEPT] = "true"
             self._runs[key], self._digests[key] = run, run.data.tags.get(_DIGEST, "")
 
     def _fill(self, entry: Entry) -> None:
@@ -129,7 +142,7 @@ class Mirror:
     def _run_for(self, entry: Entry) -> Any:
         """A run's start and params cannot be taken back, so such a change replaces it."""
         run, start = self._runs.get(entry.key), _milliseconds(entry.started_at)
-        if run and entry.key != PARENT:
+        if run and entry.key != PARENT and _KEPT not in run.data.tags:
             changed = any(run.data.params.get(k, v) != v for k, v in entry.params.items())
             if changed or (run.info.start_time, run.info.run_name) != (start, entry.name):
                 self._client.delete_run(self._runs.pop(entry.key).info.run_id)
