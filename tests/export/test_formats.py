@@ -79,9 +79,17 @@ def test_an_unknown_format_names_the_nearest():
 def test_a_comment_stands_before_the_fallback_and_only_there(format):
     fallback = {"PYTORCH_CUDA_ALLOC_CONF": DIVISIONS, "PYTORCH_ALLOC_CONF": DIVISIONS}
     text = export.render(fallback | {"AUTOTUNE_ALLOC_CONF": "backend:vmm"}, format)
-    before, _, after = text.partition("# The fallback")
-    assert ("AUTOTUNE_ALLOC_CONF" in before, after.count("PYTORCH_")) == (True, 2)
+    before, _, after = text.partition("fallback")
+    assert ("AUTOTUNE_ALLOC_CONF" in before, len(after.splitlines()[1:])) == (True, 2)
     assert "#" not in export.render(fallback, format)
+
+
+def test_an_env_file_is_one_bare_assignment_a_line_as_first_released(tmp_path):
+    variables = {"AUTOTUNE_ALLOC_CONF": "backend:vmm", "PYTORCH_ALLOC_CONF": "backend:native"}
+    (tmp_path / "best.env").write_text(export.render(variables, "env", {"batch": 4}))
+    line = "env $(cat best.env) printenv AUTOTUNE_ALLOC_CONF PYTORCH_ALLOC_CONF"
+    printed = subprocess.check_output(line, shell=True, cwd=tmp_path, text=True)
+    assert printed.split() == list(variables.values())
 
 
 def test_deepspeeds_file_has_no_comment_since_its_reader_fails_on_one():

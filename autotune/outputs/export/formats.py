@@ -63,11 +63,14 @@ def render(
     check_name(format)
     lines = []
     for comment, names in _sections(variables):
-        lines += [f"# {comment}"] if comment else []
+        if format != "env":
+            lines += [f"# {comment}"] if comment else []
+        elif comment == _FALLBACK:  # Readers may take every line of an env file for KEY=value.
+            lines.append(f"#fallback={','.join(names)}")
         lines += [_line(format, name, variables[name]) for name in names]
     if format == "shell" and CONFIG_VARIABLE not in variables:
         lines.append(f"unset {CONFIG_VARIABLE}")  # Or an earlier export would stay in force.
-    lines += [f"# {_PARAMETERS}"] if parameters else []
+    lines += [f"# {_PARAMETERS}"] if parameters and format != "env" else []
     for name, value in (parameters or {}).items():
         try:
             lines.append(_line(format, PARAMETER_PREFIX + name, str(value)))

@@ -206,7 +206,7 @@ def _full(at: Figures) -> Cause:
             "a desktop or other processes."
         )
     if at.missing_bytes:
-        message += " No allocator can make that fit." if at.allocator != ASYNC else ""
+        message += " No allocator can make that fit on the card." if at.allocator != ASYNC else ""
     elif at.holes_bytes >= at.request_bytes:
         message += (
             f" Another allocator might get past this request, but can win only "
