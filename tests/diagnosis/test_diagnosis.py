@@ -199,7 +199,7 @@ def test_a_temporary_of_changing_size_takes_one_row(tmp_path):
     def logits(job, step):
         job.free(job.allocate((1 + step) * GIB, source="loss.py:9 forward"))
 
-    command = [sys.executable, "-m", "autotune", "diagnose", training(tmp_path, logits).path]
+    command = [sys.executable, "-P", "-m", "autotune", "diagnose", training(tmp_path, logits).path]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     (row,) = printed.split("Largest temporary of a step")[1].strip().splitlines()
     assert row.strip() == "20.00 GiB  at most, in 20 of 20 steps, from loss.py:9 forward"
