@@ -9,7 +9,6 @@ from autotune.configs import DEFAULT, EXPANDABLE, Config, torch_options
 from autotune.configs.torch_options import MIB
 from autotune.errors import BadInput
 from autotune.native import replay as native
-from autotune.native.library import Stopped as Stopped
 from autotune.native.replay import UNLIMITED
 from autotune.native.replay import Stop as Stop
 from autotune.traces import Trace

@@ -64,9 +64,6 @@ class Stop:
     def set(self) -> None:
         self.flag[0] = 1
 
-    def is_set(self) -> bool:
-        return bool(self.flag[0])
-
 
 def run(trace_handle: ctypes.c_void_p, request: Request) -> Result:
     """Releases the GIL."""

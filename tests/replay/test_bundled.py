@@ -4,7 +4,8 @@ import pytest
 from made_traces import GIB, MIB, RECORDED, Job
 
 from autotune import api, configs, traces
-from autotune.replay import Stop, Stopped, replay
+from autotune.native.library import Stopped
+from autotune.replay import Stop, replay
 
 
 def run(trace, text, *arguments, **options):
