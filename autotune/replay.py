@@ -122,9 +122,9 @@ def replay_in_full(
     result = replay(trace, config, capacity_bytes, prices)
     if not result.oom:
         return result
-    if capacity_bytes is None or replay(trace, config).oom:  # Its own memory fraction stops it.
-        return replace(result, missing_bytes=None)
-    missing_bytes = smallest_capacity(trace, config) - capacity_bytes
+    if capacity_bytes is None or (uncapped := replay(trace, config)).oom:
+        return replace(result, missing_bytes=None)  # Its own memory fraction stops it.
+    missing_bytes = _bisect_capacity(trace, config, uncapped) - capacity_bytes
     return replace(result, missing_bytes=max(missing_bytes, _GRANULARITY_BYTES))
 
 
@@ -133,12 +133,15 @@ def smallest_capacity(trace: Trace, config: Config) -> int:
 
     Found by bisection. Allocators are not monotonic, so a still smaller card may happen to work.
     """
+    return _bisect_capacity(trace, config, replay(trace, config))
 
+
+def _bisect_capacity(trace: Trace, config: Config, uncapped: ReplayResult) -> int:
     def fits(units: int) -> bool:
         return not replay(trace, config, units * _GRANULARITY_BYTES).oom
 
     too_small = max(0, trace.peak_requested_bytes - config.spill_bytes - 1) // _GRANULARITY_BYTES
-    enough = -(-replay(trace, config).peak_reserved_bytes // _GRANULARITY_BYTES)
+    enough = -(-uncapped.peak_reserved_bytes // _GRANULARITY_BYTES)
     while not fits(enough):  # The configuration keeps a share of the card free.
         if enough > 1 << 30:
             raise BadInput(f"`{config}` leaves no room on any card")

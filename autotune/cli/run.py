@@ -59,7 +59,11 @@ def run(
 
 def _with_parameters(command: list[str], parameters: dict[str, str]) -> list[str]:
     from autotune.jobfile import template
+    from autotune.units import nearest
 
+    for name in template.PLACEHOLDER.findall(" ".join(command)):
+        if name not in parameters and (hint := nearest(name, parameters, likeness=0.8)):
+            raise BadInput(f"The setting has no parameter `{name}`.{hint}")
     try:
         filled = template.fill(command, parameters)
     except template.Unquotable as error:

@@ -28,6 +28,11 @@ def find_compiler() -> str | None:
     return next((name for name in candidates if shutil.which(shlex.split(name)[0])), None)
 
 
+def is_possible() -> bool:
+    """Whether this machine has built an adapter, or has a compiler to build one."""
+    return any(library.cache_directory().glob("adapter-*.so")) or bool(find_compiler())
+
+
 def cuda_include_folders(torch_folder: Path) -> list[Path]:
     """Folders with CUDA's headers. Those that came with torch match it best, so they go first."""
     sites = [torch_folder.parent, *map(Path, filter(None, sys.path))]

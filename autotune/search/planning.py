@@ -12,8 +12,7 @@ from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import Job, Space
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.result import Screened
-from autotune.native import library
-from autotune.runtime.adapter_build import find_compiler
+from autotune.runtime import adapter_build
 from autotune.search import spilling
 from autotune.search.judge.plan import Plan
 from autotune.search.propose.replays import Conditions
@@ -41,7 +40,7 @@ def screen(
     warnings: list[str] = []
     spill_bytes = spilling.allowed_bytes(job, session.journal.observations(parameters))
     space = spilling.in_space(job.space.for_torch(recorded.torch_version), spill_bytes)
-    if recorded.run is None and space.torch_only() != space and not _has_adapter():
+    if recorded.run is None and space.torch_only() != space and not adapter_build.is_possible():
         space = space.torch_only()
         warnings.append(
             "No C++ compiler was found, and the bundled backends need one to build their torch "
@@ -107,7 +106,3 @@ def capacity_bytes(job: Job, recorded: Recorded) -> int | None:
     if recorded.run and job.memory_limit and card_bytes:
         return min(job.memory_limit, card_bytes)
     return job.memory_limit or card_bytes
-
-
-def _has_adapter() -> bool:
-    return any(library.cache_directory().glob("adapter-*.so")) or bool(find_compiler())

@@ -15,6 +15,7 @@ from autotune.model import points
 from autotune.outputs import mlflow as tracking
 from autotune.search import loop
 from autotune.search.store import resuming
+from autotune.trials import machine
 from autotune.trials.secrets import redact
 
 
@@ -37,6 +38,7 @@ class Preview(BaseModel):
     points: list[dict[str, str | int | float]] = []  # Today's first. Empty without `parameters`.
     samples_per_step: list[float] = []  # At each of them.
     points_skipped: int = 0
+    lacks_gpu: bool = False  # The plan needs one, and neither this machine nor a cluster offers it.
 
     def lines(self) -> list[str]:
         screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
@@ -67,6 +69,8 @@ class Preview(BaseModel):
             f"Result:   {self.evidence}, in {self.run_folder}",
             f"MLflow:   {self.tracking_uri}",
             *self._point_lines(),
+            *["There is no GPU here. Search on a machine with one, or use --ray-address."]
+            * self.lacks_gpu,
         ]
 
     def _point_lines(self) -> Iterator[str]:
@@ -120,4 +124,5 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         points=[points.typed(point) for point in grid],
         samples_per_step=list(grid.values()),
         points_skipped=job.grid.skipped,
+        lacks_gpu=mode == "measure" and not (ray_address or machine.local_gpus()),
     )

@@ -60,8 +60,9 @@ class Session(ExitStack):
 
     @cached_property
     def cluster(self) -> Cluster:
+        cluster = self._make_cluster()
         self.say("Starting Ray.")
-        return self.enter_context(self._make_cluster())
+        return self.enter_context(cluster)
 
     @property
     def slots(self) -> int:

@@ -19,7 +19,7 @@ from autotune.model.result import Evidence, Judged, Ratio
 from autotune.outputs import export
 from autotune.outputs.progress import ProgressLines
 from autotune.search import loop
-from autotune.search.explain.words import name
+from autotune.search.explain.words import name, purpose
 from autotune.search.judge import costs
 from autotune.search.judge.plan import Plan
 from autotune.search.judge.prediction import predicted
@@ -128,8 +128,15 @@ def _measure(
 ) -> tuple[Judged, Judged]:
     """With `today`, that point runs too."""
     job, (ours, rival) = session.job, pair
+    where = f" at {points.label(ours.parameters, job.grid.choices)}" * bool(ours.parameters)
     orders = [
-        Order("confirm", (one,), job.steps, exported_script=script if one == ours else None)
+        Order(
+            "confirm",
+            (one,),
+            job.steps,
+            purpose("confirm", [one]) + where,
+            exported_script=script if one == ours else None,
+        )
         for one in list(dict.fromkeys(pair)) * _ROUNDS
     ]
     orders += [rechecking.todays_order(job, configs.Config(today.config))] if today else []

@@ -7,4 +7,4 @@ parameters:
 samples_per_step: batch * accumulate
 memory_limit: 24GiB
 steps: 10
-budget: {trials: 8}
+budget: {trials: 10}

@@ -80,6 +80,13 @@ def test_a_dry_run_shows_the_cost_and_writes_nothing(shell):
     assert sorted(path.name for path in shell.folder.iterdir()) == ["job.yaml", "trace.csv"]
 
 
+def test_a_dry_run_says_when_its_plan_cannot_run_here(shell):
+    shell.write("job.yaml", "command: touch ran\n")
+    shell.env["CUDA_VISIBLE_DEVICES"] = ""
+    assert "no GPU here" in shell.run("search", "job.yaml", "--dry-run")
+    assert "no GPU here" not in shell.run("search", "job.yaml", "--dry-run", "--ray-address", "x")
+
+
 def test_a_rehearsal_stays_on_loopback_and_keeps_secrets(shell):
     shell.write("train.py", "import os; print(os.environ['MINE'])" + TRAINING)
     shell.write("job.yaml", REHEARSAL + "env: {MINE: correct-horse}\n")

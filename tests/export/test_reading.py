@@ -96,3 +96,6 @@ def test_run_fills_the_jobs_parameters_into_the_command(tmp_path):
     done = autotune_run(tmp_path / "best.env", "echo", "--batch={batch}", "{flag}", "{other}")
     assert done.stdout == "--batch=16 {other}\n"
     assert "found for batch=16" in autotune_run(tmp_path / "best.env", "true").stderr
+    done = autotune_run(tmp_path / "best.env", "echo", "{bacth}")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Did you mean `batch`?" in done.stderr

@@ -54,6 +54,10 @@ def test_scattered_pages_serve_one_tensor_and_a_fork_can_start_cuda():
     run(VMM, "basics", "fork", "stitching", "loader")
 
 
+def test_a_cache_that_grows_keeps_its_data_and_wastes_little():
+    run("backend:vmm,page_size:4MiB", "basics", "growing_cache")
+
+
 @pytest.mark.parametrize(
     ("program", "name"),
     [("basics", "weights"), ("pools", "reduce_overhead"), ("pools", "static_cache")],

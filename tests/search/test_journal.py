@@ -15,7 +15,7 @@ from autotune.model.runs import Inspection
 from autotune.search.explain.summary import trial
 from autotune.search.judge.memory import is_seeded
 from autotune.search.loop import run_search
-from autotune.search.store import resuming
+from autotune.search.store import fingerprint, resuming
 from autotune.search.store.folder import RunFolder
 from autotune.search.store.journal import Journal
 
@@ -210,6 +210,12 @@ def test_a_run_folder_of_each_format_opens_and_resumes(tmp_path, version, damage
         assert now.peak_reserved_bytes == stored.peak_reserved_bytes
     stored = json.loads((FORMATS / f"run-{version}/run.json").read_text())
     assert journal.records[0].search_id == stored["search_id"]
+
+
+def test_a_newer_version_alone_does_not_start_a_search_of_format_1_afresh():
+    stored = json.loads((FORMATS / "run-1/run.json").read_text())["fingerprint"]
+    marks = fingerprint.of(jobfile.load(FORMATS / "job-1.yaml"), None, [], {})
+    assert marks["autotune version"] == stored["autotune version"]
 
 
 @pytest.mark.parametrize(("digest", "seeded"), [("same", True), ("other", False)])

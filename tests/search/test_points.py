@@ -62,7 +62,9 @@ def test_the_result_the_export_and_verify_carry_the_fastest_point_that_fits(
     assert search(again, IN_24_GIB + "budget: {trials: 10}\n").best == result.best
     assert not again.specs
 
-    found = verify(RunFolder(tmp_path / "run"), cluster=again)
+    said = []
+    found = verify(RunFolder(tmp_path / "run"), say=said.append, cluster=again)
+    assert sum(" at batch=8 " in line for line in said) == 4
     assert found.ok and found.now.parameters == result.best.parameters
     assert found.speedup.estimate == pytest.approx(gain.estimate, rel=0.02)
     assert [point_of(spec) for spec in again.specs[-2:]] == [(8, False), (4, True)]

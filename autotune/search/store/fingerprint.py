@@ -15,12 +15,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from autotune import __version__
 from autotune.configs.torch_options import release
 from autotune.jobfile import Job
 from autotune.model.journal import Observation
 
 _MAX_SCRIPT_BYTES = 2**24
+_OLDEST_RESUMABLE = "0.1.0"  # Raise it when the runs of an earlier release no longer count.
 
 
 def of(
@@ -34,7 +34,7 @@ def of(
         "trace": trace_digest,
         "torch version": _torch_versions(job) if job.command else None,
         "GPU": sorted(set(gpus)),
-        "autotune version": __version__,
+        "autotune version": _OLDEST_RESUMABLE,
     }
     # Absent unless they are set, as in the folders of releases that did not know them.
     if kept:

@@ -56,6 +56,18 @@ def stitching():
     assert between.cpu().unique().tolist() == [3]
 
 
+def growing_cache():
+    """Sizes that keep rising beside large weights, as in generation, come from new pages."""
+    weights = block(2048).fill_(9)
+    cache = [block(2).fill_(layer) for layer in range(16)]
+    for _ in range(300):
+        for layer, old in enumerate(cache):
+            cache[layer] = torch.cat([old, old[: MIB // 16]])
+    assert all(kept.min() == kept.max() == layer for layer, kept in enumerate(cache))
+    assert weights.min() == weights.max() == 9
+    assert torch.cuda.max_memory_reserved() < 1.07 * torch.cuda.max_memory_allocated()
+
+
 def weights():
     deterministic()
     model = network().cuda()

@@ -54,8 +54,7 @@ Block Arena::regrow(Bytes size, Stream stream, const Effort& effort) {
   if (effort.frugal) regrowth_.note_pressure();
   if (!regrowth_.applies(reserved_bytes() + round_up(size, unit_bytes_), requests_)) return {};
   const Bytes page_bytes = std::max(config_.page_size, round_up(Regrowth::kPageBytes, unit_bytes_));
-  const Growth growth{Memory::kCard, unit_bytes_, page_bytes, true};
-  return place(heap_.grow(heap_.owner_of(stream), size, growth, effort.room.allowed_bytes()), size);
+  return grow_in_one_piece(size, stream, effort, page_bytes);
 }
 
 // Serves a size that keeps rising from new pages, within the slack, or returns no block.
@@ -63,7 +62,11 @@ Block Arena::grow_for_rising(Bytes size, Stream stream, const Effort& effort) {
   if (effort.frugal) rising_.note_pressure();
   if (!rising_.note(size, requests_) || size < config_.stitch_threshold) return {};
   if (!RisingSizes::within_slack(size, live_bytes_, reserved_bytes())) return {};
-  const Growth growth{Memory::kCard, unit_bytes_, config_.page_size, true};
+  return grow_in_one_piece(size, stream, effort, config_.page_size);
+}
+
+Block Arena::grow_in_one_piece(Bytes size, Stream stream, const Effort& effort, Bytes page_bytes) {
+  const Growth growth{Memory::kCard, unit_bytes_, page_bytes, true};
   return place(heap_.grow(heap_.owner_of(stream), size, growth, effort.room.allowed_bytes()), size);
 }
 

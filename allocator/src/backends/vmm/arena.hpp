@@ -59,6 +59,7 @@ class Arena {
   Bytes reserved_bytes() const { return heap_.pages.held(Memory::kCard).bytes; }
   Block regrow(Bytes size, Stream stream, const Effort& effort);
   Block grow_for_rising(Bytes size, Stream stream, const Effort& effort);
+  Block grow_in_one_piece(Bytes size, Stream stream, const Effort& effort, Bytes page_bytes);
   bool borrow(Bytes size, Bytes missing_bytes, Stream stream, bool stitch, const Effort& effort);
   Bytes missing_headroom(Bytes size) const;
 
