@@ -50,6 +50,11 @@ def parse_duration(text: str | float) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
+def size_rounded_up(size_bytes: int) -> str:
+    """So that the figure can be typed back in."""
+    return f"{-(-size_bytes * 100 // 2**30) / 100:.2f} GiB"
+
+
 def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
     """A sentence that names the closest choice, with a leading space; empty if none is close."""
     by_lower_case = {choice.lower(): choice for choice in choices}

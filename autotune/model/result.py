@@ -90,6 +90,11 @@ class Screened(BaseModel):
     peak_spilled_bytes: int = 0
     steps_spilled: int = 0
 
+    @property
+    def held_bytes(self) -> int:
+        """What is spilled to the host is no saving."""
+        return self.peak_reserved_bytes + self.peak_spilled_bytes
+
 
 class Trial(BaseModel):
     """One run of the job."""
@@ -152,6 +157,9 @@ class TriedPoint(Judged):
     stopped_early: bool = False  # It was hopeless, so its figures rest on a few steps.
 
 
+_FAULTS = {"oom": "does not fit", "wrong_loss": "loss not finite", "failed": "failed"}
+
+
 class Tuning(BaseModel):
     """The search over the job's parameters. On the CPU it has no memory figures."""
 
@@ -167,6 +175,12 @@ class Tuning(BaseModel):
     def lacks_only_headroom(self, point: TriedPoint) -> bool:
         needed, room = point.needed_bytes or 0, point.headroom_bytes or 0
         return needed - room <= (self.limit_bytes or needed) < needed
+
+    def remark(self, point: TriedPoint) -> str:
+        """What stands against a point, in the words of every output."""
+        if point.outcome == "oom" and self.lacks_only_headroom(point):
+            return "no headroom"
+        return _FAULTS.get(point.outcome, "stopped early" * point.stopped_early)
 
 
 class Tracking(BaseModel):

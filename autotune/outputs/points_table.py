@@ -8,13 +8,7 @@ from rich.table import Table
 from autotune.model.result import TriedPoint, Tuning
 from autotune.units import format_size
 
-_NOTES = {
-    "accepted": "the pick",
-    "baseline": "today",
-    "oom": "does not fit",
-    "wrong_loss": "loss not finite",
-    "failed": "failed",
-}
+_ROLES = {"accepted": "the pick", "baseline": "today"}
 
 
 def table(tuning: Tuning) -> Table:
@@ -37,9 +31,7 @@ def table(tuning: Tuning) -> Table:
     for point in tuning.points:
         needs = format_size(point.needed_bytes) if point.needed_bytes else "-"
         memory = [needs + ("*" if point in tuning.front else " ")] * has_memory
-        note = _NOTES.get(point.outcome, "stopped early" * point.stopped_early)
-        if point.outcome == "oom" and tuning.lacks_only_headroom(point):
-            note = "no headroom"
+        note = _ROLES.get(point.outcome) or tuning.remark(point)
         style = "bold" if point.outcome == "accepted" else None
         values = (str(point.parameters[name]) or "-" for name in names)
         rows.add_row(*values, *_speed(point), *memory, note, style=style)

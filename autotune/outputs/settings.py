@@ -83,7 +83,7 @@ def fitting(result: SearchResult, traces: Sequence[Trace]) -> list[Screened]:
 def pareto_front(replays: Iterable[Screened]) -> list[Screened]:
     """Those that no other beats in both memory and speed, the fastest first."""
     front: list[Screened] = []
-    for one in sorted(replays, key=lambda r: (r.predicted_slowdown or 0, r.peak_reserved_bytes)):
-        if not front or one.peak_reserved_bytes < front[-1].peak_reserved_bytes:
+    for one in sorted(replays, key=lambda r: (r.predicted_slowdown or 0, r.held_bytes)):
+        if not front or one.held_bytes < front[-1].held_bytes:
             front.append(one)
     return front

@@ -65,12 +65,11 @@ class Preview(BaseModel):
             f"Command:  {self.command or 'none'}",
             *allocators * bool(self.max_replays),
             f"Runs:     {runs[self.mode]}",
+            *["GPU:      none here, so search elsewhere or use --ray-address"] * self.lacks_gpu,
             f"Time:     no confirming run starts after {self.max_seconds / 60:g} min",
             f"Result:   {self.evidence}, in {self.run_folder}",
             f"MLflow:   {self.tracking_uri}",
             *self._point_lines(),
-            *["There is no GPU here. Search on a machine with one, or use --ray-address."]
-            * self.lacks_gpu,
         ]
 
     def _point_lines(self) -> Iterator[str]:

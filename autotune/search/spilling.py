@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune import configs
-from autotune.configs import Config
+from autotune.configs import EXPANDABLE, Config
 from autotune.jobfile import Job, Space
 from autotune.model.journal import Observation
 from autotune.runtime.activate import host_memory
@@ -32,6 +32,12 @@ def in_space(space: Space, spill_bytes: int) -> Space:
             knobs[KNOB] = (str(spill_bytes),)
         branches.append(replace(branch, knobs=knobs))
     return replace(space, branches=tuple(branches))
+
+
+def lean_configs(space: Space) -> list[str]:
+    """Expandable segments and the first setting of each grid, without `spill`, for a quick look."""
+    firsts = (text for branch in in_space(space, 0).branches for text in branch.first(1))
+    return [text for text in dict.fromkeys((EXPANDABLE, *firsts)) if Config(text).replayable]
 
 
 def check_this_machine(job: Job) -> None:

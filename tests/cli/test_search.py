@@ -83,8 +83,10 @@ def test_a_dry_run_shows_the_cost_and_writes_nothing(shell):
 def test_a_dry_run_says_when_its_plan_cannot_run_here(shell):
     shell.write("job.yaml", "command: touch ran\n")
     shell.env["CUDA_VISIBLE_DEVICES"] = ""
-    assert "no GPU here" in shell.run("search", "job.yaml", "--dry-run")
-    assert "no GPU here" not in shell.run("search", "job.yaml", "--dry-run", "--ray-address", "x")
+    assert "GPU:      none here" in shell.run("search", "job.yaml", "--dry-run")
+    assert "GPU:      none here" not in shell.run(
+        "search", "job.yaml", "--dry-run", "--ray-address", "x"
+    )
 
 
 def test_a_rehearsal_stays_on_loopback_and_keeps_secrets(shell):

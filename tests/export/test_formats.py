@@ -103,4 +103,5 @@ def test_job_parameters_are_read_back_and_one_that_cannot_be_is_named(tmp_path):
     (tmp_path / "best.env").write_text(export.render({"KEY": "1"}, "env", parameters))
     variables = export.read_env_file(tmp_path / "best.env")
     assert export.parameters_in(variables) == {"batch": "16", "flag": ""}
-    assert "'note' is" in (tmp_path / "best.env").read_text()
+    assert "#omitted=note" in (tmp_path / "best.env").read_text().split()
+    assert "'note' is" in export.render({"KEY": "1"}, "shell", parameters)

@@ -231,6 +231,38 @@ def test_one_unlucky_run_of_todays_point_does_not_make_the_speed_up(search, tmp_
     assert gain.high > 1.3 * gain.estimate  # Either run may be the usual one.
 
 
+def checks_of_today(gpu):
+    return [spec for spec in gpu.specs if spec.mode == "timed" and point_of(spec) == (4, True)]
+
+
+def test_a_failed_check_of_todays_speed_is_made_again(search, tmp_path):
+    def unlucky(spec, result):
+        if spec.name.startswith("01"):
+            result.ranks[0].step_seconds = [1.3 * s for s in result.ranks[0].step_seconds]
+        if [spec.name] == [one.name for one in checks_of_today(gpu)]:
+            fail(result, "crashed", "A broken link.")
+
+    gpu = Neox(tmp_path, change=unlucky)
+    assert search(gpu, IN_24_GIB).tuning.speedup.estimate == pytest.approx(890 / 351, rel=0.01)
+    assert len(checks_of_today(gpu)) > 1
+
+
+def test_todays_speed_is_checked_under_the_backend_that_the_job_has(search, tmp_path):
+    text = f"{IN_24_GIB}env: {{AUTOTUNE_ALLOC_CONF: 'backend:vmm'}}\n"
+    search(gpu := Neox(tmp_path), text)
+    assert {spec.config for spec in checks_of_today(gpu)} == {"backend:vmm"}
+
+
+def test_a_pick_that_is_slower_when_timed_again_is_not_called_a_gain(search, tmp_path):
+    def fast_unrecorded(spec, result):
+        if spec.mode == "timed" and point_of(spec) == (4, True):
+            result.ranks[0].step_seconds = [s / 3 for s in result.ranks[0].step_seconds]
+
+    verdict = search(Neox(tmp_path, change=fast_unrecorded), IN_24_GIB).verdict
+    assert verdict.kind == "cannot_tell"
+    assert "Keep today's" in verdict.details[0]
+
+
 def test_a_label_keeps_letters_and_escapes_control_characters():
     point = (("a", "größe"), ("b", "é b"), ("c", "\x1b[2J"), ("d", ""))
     assert shown.label(point) == 'a=größe b="é b" c="\\u001b[2J" d=""'

@@ -10,6 +10,9 @@ from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.errors import BadInput
 from autotune.model.candidate import Candidate
 from autotune.model.result import Screened
+from autotune.outputs import settings
+from autotune.outputs.mlflow.columns import metrics
+from autotune.outputs.report.charts import waste_percent
 from autotune.search import spilling
 from autotune.search.judge import costs
 
@@ -74,6 +77,10 @@ def test_nothing_fits_names_a_spill_that_does_and_that_is_no_saving(search, trac
     )
     assert "Only a run on a GPU can tell" in said(result)
     assert "less than" not in said(result)
+    assert metrics(result.best.model_dump())["efficiency_percent"] <= 100
+    front = settings.pareto_front(settings.fitting(result, []))
+    assert front[-1].held_bytes == min(one.held_bytes for one in result.screened if not one.oom)
+    assert waste_percent(front[-1]) == pytest.approx(100 * (front[-1].held_bytes / demand - 1))
 
 
 def slow_when_spilling(_, result):
@@ -89,6 +96,7 @@ def test_the_cost_of_spilling_is_measured_against_the_recording(search, trace):
         9, 0.02
     )
     assert result.best.step_seconds > 0.42  # The one slow step counts.
+    assert "from the measured peak" not in said(result)  # Both would only be the limit.
 
 
 def test_a_job_that_no_setting_of_torchs_can_record_is_recorded_with_spill(search, trace):

@@ -75,7 +75,8 @@ def render(
         try:
             lines.append(_line(format, PARAMETER_PREFIX + name, str(value)))
         except BadInput:
-            lines.append(f"# {name!a} is {value!a}, which this format cannot hold.")
+            remark = f"# {name!a} is {value!a}, which this format cannot hold."
+            lines.append(f"#omitted={name}" if format == "env" else remark)
     if format == "deepspeed":  # Its reader fails on a comment.
         lines = [line for line in lines if not line.startswith("#")]
     if format == "configmap":

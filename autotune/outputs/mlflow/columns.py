@@ -76,7 +76,8 @@ def metrics(figures: Mapping[str, object]) -> dict[str, float]:
     if reserved := known.get("peak_reserved_bytes"):
         derived["peak_reserved_gib"] = round(reserved / 2**30, 3)
         if requested := known.get("peak_requested_bytes"):
-            derived["efficiency_percent"] = round(100 * requested / reserved, 3)
+            held = reserved + known.get("peak_spilled_bytes", 0)
+            derived["efficiency_percent"] = round(100 * requested / held, 3)
     if needed := known.get("needed_bytes"):
         derived["needed_gib"] = round(needed / 2**30, 3)
     if seconds := known.get("step_seconds"):

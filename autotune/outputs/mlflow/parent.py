@@ -19,13 +19,7 @@ from autotune.outputs.mlflow.entries import NOTE, PARENT, Entry, as_markdown
 from autotune.outputs.mlflow.mirror import WINNER_PREFIX
 from autotune.units import format_size
 
-_POINT_NOTES = {
-    "accepted": "**the pick**",
-    "baseline": "today",
-    "oom": "does not fit",
-    "wrong_loss": "loss not finite",
-    "failed": "failed",
-}
+_ROLES = {"accepted": "**the pick**", "baseline": "today"}
 
 
 def origin(job: Job) -> dict[str, str]:
@@ -119,7 +113,7 @@ def _points(tuning: Tuning) -> Iterator[str]:
     for one in tuning.points:
         size = f"{format_size(one.needed_bytes)} (predicted)" if one.needed_bytes else "not known"
         label = as_markdown(one.label.replace("`", "'"))  # A table's `|` cannot stand in code.
-        yield _row(label, size, _speed(one), _POINT_NOTES.get(one.outcome, ""))
+        yield _row(label, size, _speed(one), _ROLES.get(one.outcome) or tuning.remark(one))
 
 
 def _speed(one: Judged) -> str:

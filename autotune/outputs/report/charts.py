@@ -103,7 +103,7 @@ def measured(result: SearchResult) -> Chart | None:
 
 
 def waste_percent(replayed: Screened) -> float:
-    return 100 * max(replayed.peak_reserved_bytes / max(replayed.peak_requested_bytes, 1) - 1, 0)
+    return 100 * max(replayed.held_bytes / max(replayed.peak_requested_bytes, 1) - 1, 0)
 
 
 def _position(trace: Trace, rows: np.ndarray) -> np.ndarray:

@@ -15,12 +15,6 @@ _FITS = Look("Fits", "#0072b2", "o")
 _TOO_LARGE = Look("Does not fit", "#d55e00", "X")
 _NEAR = 0.05  # Of each axis. The numbers of points as near as this go to different corners.
 _CORNERS = ((7, -10), (5, 6), (-15, 6), (-15, -10))
-_REMARKS = {
-    "oom": "does not fit",
-    "wrong_loss": "rejected",
-    "failed": "failed",
-    "unsupported": "failed",
-}
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ def rows(result: SearchResult) -> list[Row]:
     made = []
     for number, point in enumerate(sorted(result.tuning.points, key=place), 1):
         rate, before = point.samples_per_second, today and today.samples_per_second
-        remark = _REMARKS.get(point.outcome, "stopped early, as hopeless" * point.stopped_early)
+        remark = result.tuning.remark(point)
         speedup = rate / before if rate and before else None
         made.append(
             Row(number, point, point.outcome == "accepted", is_today(point), remark, speedup)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from markupsafe import Markup
 
 from autotune import configs
-from autotune.units import format_size
+from autotune.units import format_size, size_rounded_up
 
 _MISSING = "\N{EN DASH}"
 _OUTCOMES = {
@@ -41,11 +41,6 @@ _BACKENDS = {
 
 def _size(size_bytes: float | None) -> str:
     return _MISSING if size_bytes is None else format_size(size_bytes)
-
-
-def _enough(size_bytes: int) -> str:
-    """Rounded up, so that the figure can be typed back in."""
-    return f"{-(-size_bytes * 100 // 2**30) / 100:.2f} GiB"
 
 
 def _change(size_bytes: int) -> str:
@@ -89,7 +84,7 @@ def _knob_help(name: str) -> str:
 
 FILTERS: dict[str, Callable[..., object]] = {
     "size": _size,
-    "enough": _enough,
+    "enough": size_rounded_up,
     "change": _change,
     "percent": _percent,
     "seconds": _seconds,

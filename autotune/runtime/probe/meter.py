@@ -25,6 +25,10 @@ class Reading(NamedTuple):
     peak_spilled_bytes: int = 0
 
 
+def fullest(readings: dict[int, Reading]) -> int | None:
+    return max(readings, key=lambda device: readings[device].peak_reserved_bytes, default=None)
+
+
 class Meter:
     def __init__(self, torch: Any) -> None:
         self._torch = torch

@@ -21,11 +21,11 @@ from autotune.runtime.patching import call_before
 from autotune.runtime.probe import devices, figures, files, ports, readback
 from autotune.runtime.probe.channel import Channel
 from autotune.runtime.probe.losses import Losses, watch_backward
-from autotune.runtime.probe.meter import Meter
+from autotune.runtime.probe.meter import Meter, fullest
 from autotune.runtime.probe.phases import Phases
 from autotune.runtime.probe.recorder import Recorder
 from autotune.runtime.probe.steps import StepCounter, watch_optimizers
-from autotune.runtime.probe.timeline import Timeline, fullest
+from autotune.runtime.probe.timeline import Timeline
 from autotune.runtime.probe.turns import Turns
 
 _probe: Probe | None = None

@@ -6,7 +6,7 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from autotune.runtime.probe.meter import Reading
+from autotune.runtime.probe.meter import Reading, fullest
 
 
 class Moment(NamedTuple):
@@ -90,10 +90,6 @@ class Timeline:
             if end.after_flush is not None:
                 most = end.after_flush.get(device, Reading()).reserved_bytes
         return grew
-
-
-def fullest(readings: dict[int, Reading]) -> int | None:
-    return max(readings, key=lambda device: readings[device].peak_reserved_bytes, default=None)
 
 
 def increments(totals: list[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from autotune.errors import AutotuneError
 from autotune.runtime.patching import call_before
 from autotune.runtime.probe import history, readback
-from autotune.runtime.probe.meter import Meter
+from autotune.runtime.probe.meter import Meter, fullest
 from autotune.runtime.probe.phases import Phases
 from autotune.runtime.watch import clock
 from autotune.runtime.watch.failure import Failure, observe_failures
@@ -170,23 +170,22 @@ class Recording:
         snapshot = self._torch.cuda.memory._snapshot()
         self._switch(None, "all")
         first_calls, self._first_calls = self._first_calls, self._calls()
-        for device, reading in readings.items():
-            entries, first = snapshot["device_traces"][device], first_calls.get(device, 0)
+        for gpu, reading in readings.items():
+            entries, first = snapshot["device_traces"][gpu], first_calls.get(gpu, 0)
             history.check_complete(entries, reading.calls - first)
-            marks = [history.Mark(at.get(device, 0) - first, "s", us) for us, at in self._ends]
-            marks += [history.Mark(at[device] - first, "e") for at in self._emptied if device in at]
-            with self._body(device).open("a", encoding="utf-8", errors="replace") as file:
-                rows = self._rows[device].of(entries, marks)
+            marks = [history.Mark(at.get(gpu, 0) - first, "s", us) for us, at in self._ends]
+            marks += [history.Mark(at[gpu] - first, "e") for at in self._emptied if gpu in at]
+            with self._body(gpu).open("a", encoding="utf-8", errors="replace") as file:
+                rows = self._rows[gpu].of(entries, marks)
                 csv.writer(file, lineterminator="\n").writerows(rows)
             self._written_rows += len(entries) * 2 // 3
-        if not readings:
+        if (device := fullest(readings)) is None:
             return ("", 0), {}
 
         failed = self._failure and history.ends_in_failure(
             snapshot["device_traces"][self._failure.device]
         )
         failure = self._failure if failed else None
-        device = max(readings, key=lambda number: readings[number].peak_reserved_bytes)
         device = failure.device if failure else device
         card = self._torch.cuda.get_device_properties(device)
         facts = {

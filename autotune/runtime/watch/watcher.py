@@ -15,7 +15,7 @@ from typing import Any
 
 from autotune.runtime.frames import DURING, place
 from autotune.runtime.probe import readback
-from autotune.runtime.probe.meter import Meter, Reading
+from autotune.runtime.probe.meter import Meter, Reading, fullest
 from autotune.runtime.probe.phases import Phases
 from autotune.runtime.watch import cause, clock
 from autotune.runtime.watch.failure import Failure, observe_failures
@@ -160,8 +160,7 @@ class Watcher:
         self._next_line_at = time.monotonic() + _LINE_SECONDS
         rank, step = clock.rank(self._torch), self._clock.counter.count
         health = Health(round(time.time(), 3), rank, os.getpid(), step, event)
-        if readings:
-            device = max(readings, key=lambda number: readings[number].peak_reserved_bytes)
+        if (device := fullest(readings)) is not None:
             health = self._with_memory(health, device, readings[device])
         if health.steps_until_full is not None:
             advice = FIND_THE_LINE

@@ -48,7 +48,7 @@ def is_cut_short(job: Job, found: Finding) -> bool:
     )
     enough = min(sum(branch.size for branch in replayable), Budget().replays)
     was_stopped = len(plan.screened) >= job.budget.replays or found.screen.ran_out_of_time
-    waste = 1 - plan.demand_bytes / max(costs.size_bytes(plan.screened[winner]), 1)
+    waste = 1 - plan.demand_bytes / max(plan.screened[winner].held_bytes, 1)
     return was_stopped and len(plan.screened) < enough and waste > plan.min_gain
 
 

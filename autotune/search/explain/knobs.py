@@ -62,5 +62,5 @@ def _effects(backend: str, entries: list[Screened], limit: float) -> Iterable[Kn
 
 def _waste(entry: Screened) -> float:
     """On a log scale, or the few hopeless configurations would explain everything."""
-    spare = max(costs.size_bytes(entry) - entry.peak_requested_bytes, 0)
+    spare = max(entry.held_bytes - entry.peak_requested_bytes, 0)
     return math.log(spare / max(entry.peak_requested_bytes, 1) + 0.001)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from autotune import replay
-from autotune.configs import EXPANDABLE, Config
+from autotune.configs import Config
 from autotune.model.result import SearchResult
 from autotune.search import spilling
 from autotune.search.tuning import Finding
@@ -24,12 +24,9 @@ def add(result: SearchResult, found: Finding) -> None:
         result.needs_at_least_bytes = recorded.needed_bytes
     else:
         # These are always screened, so a search with the limit finds at least one of them.
-        branches = spilling.in_space(screen.space, 0).branches
-        firsts = (text for branch in branches for text in branch.first(1))
         result.smallest_limit_bytes = min(
             max(replay.smallest_capacity(trace, config) for trace in recorded.traces)
-            for config in map(Config, dict.fromkeys((EXPANDABLE, *firsts)))
-            if config.replayable
+            for config in map(Config, spilling.lean_configs(screen.space))
         )
     result.spill_needed_bytes = _spill_needed(found)
 

@@ -27,7 +27,10 @@ def details(found: Finding) -> Iterator[str]:
         )
         return
     if (entry := plan.screened.get(winner)) and (steps := found.recorded.traces[0].steps):
-        yield f"By replay, it spills in {min(entry.steps_spilled, steps)} of {steps} steps."
+        yield (
+            f"By replay, it spills in {min(entry.steps_spilled, steps)} of {steps} steps, and at "
+            f"most {format_size(entry.peak_spilled_bytes)} at once."
+        )
     yield _cost(found, winner)
 
 
@@ -56,14 +59,12 @@ def _cost(found: Finding, winner: Candidate) -> str:
     own = [run for run in memory.own_runs(found.screen.plan, winner, runs) if run.purpose in CAPPED]
     if not (own and (seconds := blocks.after_warm_up(own[-1]))):
         return "Only a run on a GPU can tell how much longer a step that spills takes."
-    cost = (
-        f"Its steps took {sum(seconds) / len(seconds) * 1000:.4g} ms on average, and the slowest "
-        f"{max(seconds) * 1000:.4g} ms, with the making of host pages."
-    )
+    cost = f"Its slowest step took {max(seconds) * 1000:.4g} ms, with the making of host pages."
     if pairs := list(zip(seconds, _with_room(found.recorded.run), strict=False)):
         ours, theirs = map(sum, zip(*pairs, strict=True))
         cost += (
-            f" That is {ours / theirs:.2f} times as long as the recording, which had room, and "
+            f" The {len(pairs)} steps that the recording also timed, with room, took "
+            f"{ours / theirs:.2f} times as long, and "
             f"{max(one / other for one, other in pairs):.2f} times in the worst step."
         )
     return f"{cost} If most steps spill, a smaller batch is likely to be faster."

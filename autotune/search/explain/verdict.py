@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from autotune.configs import EXPANDABLE, Config
 from autotune.model.result import Judged, SearchResult, Verdict, VerdictKind
-from autotune.search.explain.words import name, size_rounded_up, speed
+from autotune.search.explain.words import name, speed
 from autotune.search.present import Present
-from autotune.units import format_size
+from autotune.units import format_size, size_rounded_up
 
 _FAULTS = {
     "slow": "Fits, but slow",
@@ -111,7 +111,8 @@ def _gains(result: SearchResult, best: Judged) -> Iterator[str]:
         )
         yield f"{highest}{card}."
     predicted, measured = best.predicted_reserved_bytes, best.peak_reserved_bytes
-    if best.evidence == "measured" and predicted and measured and result.seeded is not False:
+    compares = result.seeded is not False and not best.peak_spilled_bytes  # Else both are the cap.
+    if best.evidence == "measured" and predicted and measured and compares:
         error = abs(predicted / measured - 1)
         yield f"Replay predicted {format_size(predicted)}, {error:.2%} from the measured peak."
 

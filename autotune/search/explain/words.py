@@ -12,7 +12,6 @@ _NAMES = {DEFAULT: "torch's default", EXPANDABLE: "expandable segments"}
 _PURPOSES: dict[Purpose, str] = {
     "record": "Recording the job's memory under {}",
     "rehearse": "Trying the command on the CPU",
-    "survey": "Measuring the job's speed and memory under {}",
     "confirm": "Timing {}",
     "inspect": "Looking for leaks and slow copies",
     "final": "Checking the exported file, which selects {}",
@@ -26,11 +25,6 @@ def name(config: str) -> str:
 def purpose(kind: Purpose, candidates: Sequence[Candidate]) -> str:
     *others, last = (name(candidate.text) for candidate in candidates)
     return _PURPOSES[kind].format(f"{', '.join(others)} and {last} in turn" if others else last)
-
-
-def size_rounded_up(size_bytes: int) -> str:
-    """So that the figure can be typed back in."""
-    return f"{-(-size_bytes * 100 // 2**30) / 100:.2f} GiB"
 
 
 def speed(judged: Judged) -> str:

@@ -14,11 +14,6 @@ _SHARE_PER_MAP = 1e-7
 _STEPS_PER_CARD_SPILLED = 25
 
 
-def size_bytes(entry: Screened) -> int:
-    """What is spilled to the host is no saving."""
-    return entry.peak_reserved_bytes + entry.peak_spilled_bytes
-
-
 def slowdown(entry: Screened) -> float:
     return entry.predicted_slowdown or 0.0
 
@@ -35,7 +30,7 @@ def slowdown_limit(max_slowdown: float, baselines: Iterable[Screened]) -> float:
 
 def preference(entry: Screened) -> tuple[float, ...]:
     """Sorts the smaller first, then the faster, then the one that sets fewer knobs."""
-    return size_bytes(entry), slowdown(entry), entry.config.count(","), entry.pages_mapped
+    return entry.held_bytes, slowdown(entry), entry.config.count(","), entry.pages_mapped
 
 
 def within(screened: Sequence[Screened], limit: float) -> list[Screened]:
@@ -47,11 +42,11 @@ def within(screened: Sequence[Screened], limit: float) -> list[Screened]:
 
 def best_bargain(entries: Mapping[Candidate, Screened]) -> Candidate:
     """The smallest, or a near-tie that saves a larger share of time than it adds in memory."""
-    smallest = max(min(map(size_bytes, entries.values())), 1)
-    near = {one: e for one, e in entries.items() if size_bytes(e) <= smallest * (1 + NEAR_TIE)}
+    smallest = max(min(entry.held_bytes for entry in entries.values()), 1)
+    near = {one: e for one, e in entries.items() if e.held_bytes <= smallest * (1 + NEAR_TIE)}
 
     def price(one: Candidate) -> tuple[float, ...]:
-        return size_bytes(near[one]) / smallest + driver_load(near[one]), *preference(near[one])
+        return near[one].held_bytes / smallest + driver_load(near[one]), *preference(near[one])
 
     return min(near, key=price)
 

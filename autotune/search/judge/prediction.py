@@ -22,7 +22,7 @@ def predicted(candidate: Candidate, entry: Screened | None, outcome: Outcome) ->
         judged.reason = f"Its driver calls would take {costs.slowdown(entry):.1%} of step time."
     judged.peak_reserved_bytes = judged.predicted_reserved_bytes = entry.peak_reserved_bytes
     judged.peak_spilled_bytes = entry.peak_spilled_bytes
-    judged.efficiency = entry.peak_requested_bytes / max(costs.size_bytes(entry), 1)
+    judged.efficiency = entry.peak_requested_bytes / max(entry.held_bytes, 1)
     if not entry.peak_spilled_bytes:  # Replay prices driver calls, but not work on host pages.
         judged.predicted_slowdown = entry.predicted_slowdown
     return judged
@@ -64,7 +64,7 @@ def decide(plan: Plan, failed: Collection[Candidate] = ()) -> rule.Decision:
     has_rival = any(found.peak_reserved_bytes for found in judged.values())
     for one in finalists(plan, is_fast_enough, has_rival):
         judged[one] = predicted(one, plan.screened[one], "accepted")
-    sizes = {one: costs.size_bytes(plan.screened[one]) for one in judged if one in plan.screened}
+    sizes = {one: plan.screened[one].held_bytes for one in judged if one in plan.screened}
     decision = rule.decide(plan, judged, sizes)
     for one, found in list(judged.items()):
         if found.outcome == "accepted" and one != decision.winner:
@@ -74,7 +74,7 @@ def decide(plan: Plan, failed: Collection[Candidate] = ()) -> rule.Decision:
     if decision.winner and (at_any_speed := finalists(plan, lambda _entry: True, True)):
         smallest = costs.best_bargain({one: plan.screened[one] for one in at_any_speed})
         entry = plan.screened[smallest]
-        saves = costs.size_bytes(entry) < sizes[decision.winner] * (1 - costs.NEAR_TIE)
+        saves = entry.held_bytes < sizes[decision.winner] * (1 - costs.NEAR_TIE)
         if saves and not is_fast_enough(entry):
             judged[smallest] = predicted(smallest, entry, "slow")
     return decision

@@ -82,8 +82,10 @@ def _shown(found: Surveyed, tried: Tried, runs: list[Observation]) -> TriedPoint
         reason=reason or run.result.reason,
         peak_requested_bytes=requested if works and requested else None,
         peak_reserved_bytes=reserved or None,
-        efficiency=requested / reserved if requested and reserved else None,
-        peak_spilled_bytes=0 if reserved else None,
+        efficiency=requested / (reserved + run.peak_spilled_bytes)
+        if requested and reserved
+        else None,
+        peak_spilled_bytes=run.peak_spilled_bytes if reserved else None,
         runs=len(tried.runs),
         step_seconds=tried.samples / tried.rate if works else None,
         samples_per_second=tried.rate if works else None,

@@ -13,11 +13,11 @@ from scipy import special
 
 from autotune.jobfile import Grid
 from autotune.model.candidate import Parameters
+from autotune.search.judge.blocks import OWN_STEP
 
 # Runs of one job differ by 0.6% to 6%. A few repeats cannot tell which, so this is assumed, with
 # the weight of so many repeats, and the job's own runs correct it.
 _ASSUMED_SPREAD, _ASSUMED_REPEATS = 0.03, 2
-_OWN_STEP = 3.0  # A step this many times the median holds an evaluation, a save or a compilation.
 
 Ending = Literal["ok", "oom", "wrong_loss", "failed"]
 
@@ -153,7 +153,7 @@ def usual_step_seconds(steps: Sequence[float]) -> float | None:
     timed = steps[min(max(2, len(steps) // 8), len(steps) - 1) :]
     if not timed:
         return None
-    longest = _OWN_STEP * median(timed)
+    longest = OWN_STEP * median(timed)
     # Long steps that come as often as this are the point's own stall, such as a starved loader.
     usual = [step for step in timed if step <= longest]
     return fmean(usual if len(timed) - len(usual) <= max(2, len(timed) // 10) else timed) or None

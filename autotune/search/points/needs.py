@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autotune.configs import EXPANDABLE, Config
-from autotune.jobfile import Job
 from autotune.model.journal import Observation
 from autotune.search import spilling
 from autotune.search.points import headroom
@@ -16,13 +14,6 @@ class Need(NamedTuple):
     peak_bytes: int | None = None  # On the card, under the allocator that needs least.
     headroom_bytes: int = 0
     netted_bytes: int = 0  # What a rare step would put on the host, on a card of just that size.
-
-
-def lean_configs(job: Job, torch_version: str | None = None) -> list[str]:
-    """One setting from each grid of the space. The search for the allocator tries the rest."""
-    branches = spilling.in_space(job.space.for_torch(torch_version), 0).branches
-    firsts = (text for branch in branches for text in branch.first(1))
-    return [EXPANDABLE, *(text for text in firsts if Config(text).replayable)]
 
 
 def of(session: Session, run: Observation, limit_bytes: int | None, net_bytes: int) -> Need:
@@ -37,7 +28,7 @@ def of(session: Session, run: Observation, limit_bytes: int | None, net_bytes: i
         netted_bytes = min(room_bytes - usual_bytes, net_bytes)
         room_bytes -= netted_bytes
     if traces and not any(rank.trace_problem for rank in run.result.ranks):
-        configs = lean_configs(job, traces[0].torch_version)
+        configs = spilling.lean_configs(job.space.for_torch(traces[0].torch_version))
         own, *lean = session.replays(traces, point, None).get([run.candidate.text, *configs])
         unseen = max(peak_bytes - own.peak_reserved_bytes, 0)
         peak_bytes = min(peak_bytes, *(entry.peak_reserved_bytes + unseen for entry in lean))

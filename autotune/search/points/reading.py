@@ -22,8 +22,8 @@ class Reader:
     def __init__(self, session: Session, may_spill: bool = True) -> None:
         self._session, self._job = session, session.job
         self._read: dict[str, Sighting] = {}
-        stitching = (text for text in needs.lean_configs(self._job) if "backend:vmm" in text)
-        self._vmm = next(stitching, None)
+        lean = spilling.lean_configs(self._job.space.for_torch(None))
+        self._vmm = next((text for text in lean if "backend:vmm" in text), None)
         # Collectives on host pages are untested, so no pick for several GPUs rests on them.
         has_net = may_spill and self._vmm and self._job.gpus * self._job.nodes == 1
         self.net_bytes = self._job.spill if has_net else 0
@@ -43,9 +43,14 @@ class Reader:
         runs = tuple(replace(run, ending="oom") if run.point in unfit else run for run in sightings)
         return Evidence(self._job.grid, runs, self.limit_bytes(), self._job.max_slowdown)
 
+    def as_today(self) -> Candidate:
+        """Today's point under the user's backend, which a run that records nothing can have."""
+        present, point = self._session.present.config, self._job.grid.today
+        return self.candidate(point) if present.backend == "native" else Candidate(present, point)
+
     def checks_of_today(self) -> list[Observation]:
         """Runs of today's point under its own setting that recorded nothing."""
-        today = self.candidate(self._job.grid.today)
+        today = self.as_today()
         runs = self._session.journal.observations(today.parameters)
         return [run for run in runs if run.purpose == "confirm" and run.candidates == (today,)]
 

@@ -15,6 +15,8 @@ from autotune.search.propose.orders import Order
 from autotune.search.session import Session
 
 _HANG_FACTOR, _HANG_SECONDS = 10, 600  # Against the longest run so far. A point may compile.
+_FOR_AN_ALLOCATOR = tuning.FEWEST_TRIALS - 1  # The point's own run serves as the recording.
+_MOST_CHECKS = 3  # Of today's speed, with those that fail.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def search(session: Session) -> Surveyed:
         if not (pick and job.gpus) or pick.point in findings:
             break
         if pick.point != job.grid.today:
-            _check_todays_speed(session, reader, evidence)
+            _check_todays_speed(session, reader, evidence, pick.point)
         session.say(f"The best point is {points.label(pick.point)}. Now for its allocator.")
         findings[pick.point] = _tune(session, reader, pick.point)
         if not (winner := findings[pick.point].decision.winner):
@@ -72,20 +74,26 @@ def _held_back(session: Session, reader: Reader, evidence: Evidence) -> int:
         return 0
     measured = min(run.peak_reserved_bytes for run in reader.surveys(pick.point) if run.ok)
     fits_as_run = evidence.fits(measured + pick.highest.headroom_bytes)
-    for_allocator = 1 if fits_as_run and not session.job.spill else tuning.FEWEST_TRIALS - 1
-    return for_allocator + _lacks_check(reader, evidence)
+    for_allocator = 1 if fits_as_run and not session.job.spill else _FOR_AN_ALLOCATOR
+    return for_allocator + _lacks_check(reader, evidence, 1)
 
 
-def _lacks_check(reader: Reader, evidence: Evidence) -> bool:
-    return bool(evidence.tried[evidence.grid.today].timed) and not reader.checks_of_today()
+def _lacks_check(reader: Reader, evidence: Evidence, wanted: int) -> bool:
+    made = reader.checks_of_today()
+    can_run = evidence.tried[evidence.grid.today].timed and not any(run.ran_out for run in made)
+    return bool(can_run) and sum(run.ok for run in made) < wanted and len(made) < _MOST_CHECKS
 
 
-def _check_todays_speed(session: Session, reader: Reader, evidence: Evidence) -> None:
-    """One run is left for the export."""
-    if _lacks_check(reader, evidence) and session.runs_left() > 1:
-        session.run_one(
-            rechecking.todays_order(session.job, reader.candidate(evidence.grid.today).config)
-        )
+def _check_todays_speed(
+    session: Session, reader: Reader, evidence: Evidence, pick: Parameters
+) -> None:
+    """Twice, if too few runs are left to decide on an allocator. One is kept for the export."""
+    has_gone_on = any(run.purpose != "survey" for run in session.journal.observations(pick))
+    while (left := session.runs_left()) > 1:
+        is_spare = left < _FOR_AN_ALLOCATOR and not has_gone_on
+        if not _lacks_check(reader, evidence, 2 if is_spare else 1):
+            return
+        session.run_one(rechecking.todays_order(session.job, reader.as_today().config))
 
 
 def _order(session: Session, reader: Reader, evidence: Evidence, point: Parameters) -> Order:

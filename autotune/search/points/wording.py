@@ -9,18 +9,22 @@ from autotune.jobfile import Job
 from autotune.model import points
 from autotune.model.result import Judged, SearchResult, TriedPoint, Tuning, Verdict
 from autotune.search.explain import spill
-from autotune.search.explain.words import name, size_rounded_up
+from autotune.search.explain.words import name
 from autotune.search.points import headroom
 from autotune.search.points.evidence import Tried
 from autotune.search.points.survey import Surveyed
 from autotune.search.tuning import Finding
-from autotune.units import format_size
+from autotune.units import format_size, size_rounded_up
 
 NEEDS_RUNS = (
     "Only today's point was looked at, since a trace says nothing of the speed of other "
     "`parameters`. Search on a machine with a GPU."
 )
 
+_SLOWER = (
+    "Timed again, the pick was slower than today's point. Keep today's, unless `autotune verify` "
+    "shows a gain on an idle machine."
+)
 _NOTABLE = 0.005  # Of the peak.
 
 
@@ -42,6 +46,10 @@ def verdict(job: Job, found: Surveyed, result: SearchResult, tuning: Tuning) -> 
             "bundled" if config.bundled else "one_liner" if config.text == EXPANDABLE else "torch"
         )
     details = [_training(job, pick)]
+    is_slower = tuning.speedup and tuning.speedup.estimate * (1 + job.max_slowdown) < 1
+    if is_slower and found.evidence.tried[job.grid.today] in found.evidence.fitting:
+        kind = "cannot_tell"
+        details.insert(0, _SLOWER)
     if found.finding:
         details += [_headroom(job, found, pick), *_larger(tuning, pick)]
         details += [allocator.headline if is_in_doubt else _allocator(result, result.best)]

@@ -44,18 +44,16 @@ def replayed(
         return expected <= plan.max_slowdown * _HEADROOM
 
     heads = prediction.finalists(plan, is_fast_enough, bool(sizes or standing.references), skip)
-    best = rule.choose(
-        plan, {**sizes, **{one: costs.size_bytes(plan.screened[one]) for one in heads}}
-    )
+    best = rule.choose(plan, {**sizes, **{one: plan.screened[one].held_bytes for one in heads}})
     if best is None or best not in heads:
         return []
-    most = costs.size_bytes(plan.screened[best]) * (1 + _TOO_CLOSE_TO_CALL)
+    most = plan.screened[best].held_bytes * (1 + _TOO_CLOSE_TO_CALL)
     close = [
         one
         for one, entry in plan.families[best.family].items()
         if slow and one != best and not skip(one) and not entry.peak_spilled_bytes
-        if costs.size_bytes(entry) <= most and is_fast_enough(entry)
-        if rule.choose(plan, {**sizes, one: costs.size_bytes(entry)}) == one
+        if entry.held_bytes <= most and is_fast_enough(entry)
+        if rule.choose(plan, {**sizes, one: entry.held_bytes}) == one
     ]
     return [best, *close]
 

@@ -189,6 +189,6 @@ class Screening:
                 studies.tell_unusable(self.study, trial)
                 continue
             trial.set_constraint("slowdown", costs.slowdown(entry) - self.limit)
-            self.study.tell(trial, [costs.size_bytes(entry), costs.slowdown(entry)])
+            self.study.tell(trial, [entry.held_bytes, costs.slowdown(entry)])
         if self._stored and trials:
             self._stored.add_trials(self.study.get_trials(deepcopy=False)[trials[0].number :])

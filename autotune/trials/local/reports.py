@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autotune.files import write_atomic
 from autotune.model.runs import RankResult
-from autotune.runtime.activate.hook import HOOKED_FILE
+from autotune.runtime.activate.hook import HOOKED_FILE, REFUSED_FILE
 from autotune.runtime.probe.channel import STOP_FILE
 from autotune.trials.local.control import State
 
@@ -53,7 +53,7 @@ class Reports:
 
     def adapter_problem(self) -> str:
         """Why the bundled allocator could not be installed, if so."""
-        path = self._folder / "refused"
+        path = self._folder / REFUSED_FILE
         return path.read_text(errors="replace") if path.exists() else ""
 
     def ask_to_stop(self, step: int) -> None:

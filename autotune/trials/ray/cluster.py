@@ -80,8 +80,6 @@ class Cluster:
 
     def on_worker(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
         """Calls it on a machine where trials run."""
-        if not self._address:
-            return function(*arguments)
         return ray_nodes.ask_each(self._nodes[:1], function, *arguments)[0]
 
     def run(
