@@ -35,8 +35,8 @@ _WITHOUT_FIGURES = {
         f"See what else `nvidia-smi` lists on that GPU. If there is nothing: {_WATCH}",
     ),
     "": (
-        "The text says that memory ran out, but has no figures.",
-        f"Give the whole error, which goes on with `Tried to allocate`. Or: {_WATCH}",
+        "The text says that memory ran out, but not how full the card was.",
+        f"Give the whole error, which goes on with the GPU's capacity. Or: {_WATCH}",
     ),
 }
 

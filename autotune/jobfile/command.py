@@ -18,7 +18,7 @@ _NEAR_TRIAL_DIR = re.compile(r"\$\{trial_dir\}|(?<!\$)\{+ ?(?i:tr(?:ia|ai)l[_ -]
 
 def read(given: Any) -> str | list[str]:
     if isinstance(given, str) and given.strip():
-        return given.strip()
+        return template.without_folded_continuations(given.strip())
     words = list(map(_braces, given)) if isinstance(given, list) else []
     if not words or not all(isinstance(word, str) for word in words):
         raise Wrong("`command` must be a line of text, or a list of words.")

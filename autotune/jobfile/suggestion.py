@@ -23,6 +23,7 @@ _CHECKPOINTING = "(?:use_)?(?:(?:gradient|grad|activation)_)?checkpointing|check
 _TRAINER_BATCH = _option("per_device_train_batch_size", _COUNT)
 _MICRO_BATCH = _option("(?:train_)?micro_batch(?:_size)?(?:_per_gpu)?", _COUNT)
 _BATCH = _option("(?:train_)?batch(?:_?size)?|bs", _COUNT)
+_WHOLE_BATCH = _option("(?:(?:train|global|total|effective)_)?batch(?:_?size)?", _COUNT)
 _ACCUMULATE = _option(
     "(?:(?:gradient|grad)_)?accum(?:ulate|ulation)?(?:_steps|_iters?|_grad_batches)?", _COUNT
 )
@@ -45,7 +46,10 @@ def comment(line: str, ranks: int) -> str:
         total, added = batch, " --gradient_accumulation_steps {accumulate}"
     else:
         total = 0
-    entries: dict[str, object] = {"batch": _batches(batch, total)}
+    # Beside a micro-batch, this is the samples of a step, and the job accumulates by itself.
+    has_whole = pattern is _MICRO_BATCH and not total and _WHOLE_BATCH.search(line)
+    whole = int(_last(_WHOLE_BATCH, line)) if has_whole else 0
+    entries: dict[str, object] = {"batch": _batches(batch, total or -(-whole // ranks))}
     entries |= {"accumulate": f"{total} / batch"} if total else {}
 
     if _SWITCH.search(line):
@@ -64,13 +68,13 @@ def comment(line: str, ranks: int) -> str:
     keys = {
         "command": pattern.sub(rf"\g<option>{{batch}}{added}", line),
         "parameters": entries,
-        "samples_per_step": " * ".join(samples),
+        "samples_per_step": whole or " * ".join(samples),
     }
     text = yaml.safe_dump(
         keys, sort_keys=False, default_flow_style=None, allow_unicode=True, width=float("inf")
     )
     lines = ["To make the job faster, delete `command` above and uncomment the lines below."]
-    if not total:
+    if not (total or whole):
         lines.append("No option for accumulation was found, so another batch changes the training.")
     notes = "".join(f"## {note}\n" for note in lines)
     return "\n" + notes + "".join(f"# {row}\n" for row in text.splitlines())

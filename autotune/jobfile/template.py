@@ -44,6 +44,13 @@ def fill_text(text: str, values: Mapping[str, str]) -> str:
     return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
 
 
+def without_folded_continuations(line: str) -> str:
+    """YAML turns the line break behind a pasted `\\` into a space, which would start a word."""
+    return re.sub(
+        r"(?<= )\\ (?=\S)", lambda found: found[0] * bool(_open_quote(line[: found.start()])), line
+    )
+
+
 def needs_quotes(value: str) -> bool:
     return bool(value) and shlex.quote(value) != value
 

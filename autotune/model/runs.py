@@ -115,7 +115,7 @@ class TrialResult(BaseModel):
     started_at: float | None = None  # Unix time, on the worker.
     ended_at: float | None = None
     stopped_early: bool = False  # It gave up before `steps`.
-    sources: dict[str, str] = {}  # The job's own imported files, from `cwd`, with their SHA-256.
+    sources: dict[str, str] = {}  # SHA-256 of the job's modules and settings files, from `cwd`.
     log_tail: str = ""
 
     @classmethod

@@ -56,6 +56,13 @@ def test_sourcing_a_moved_bundle_loads_its_own_hook_and_library(moved, shell):
     assert sum(path.stat().st_size for path in moved.rglob("*")) < 5e6
 
 
+@pytest.mark.parametrize("config", [VMM, configs.EXPANDABLE])
+def test_the_installed_command_still_works_where_a_bundle_is_sourced(tmp_path, config):
+    bundle.write(tmp_path / "made", configs.environment(configs.parse(config)))
+    done = activated(tmp_path / "made", sys.executable, "-m", "autotune", "--version")
+    assert done.stdout.startswith("autotune "), done.stderr
+
+
 def test_the_watcher_and_every_other_part_need_nothing_outside_the_bundle(moved):
     code = (
         "import autotune, importlib, pkgutil\n"

@@ -34,6 +34,11 @@ def load(tmp_path):
     return read
 
 
+def test_a_command_may_be_pasted_with_its_line_continuations(load):
+    job = load("command: python t.py \\\n  --data a\\ b \\\n  --note 'x \\ y' | cut -d \\  -f1\n")
+    assert job.command == "python t.py --data a\\ b --note 'x \\ y' | cut -d \\  -f1"
+
+
 def test_reads_values_and_fills_in_the_defaults(load):
     job = load(CLEAN)
     assert (job.steps, job.max_slowdown, job.memory_limit) == (20, 0.1, 40 * 10**9)

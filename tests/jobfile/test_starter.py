@@ -61,6 +61,13 @@ def test_a_tab_in_a_word_stays(init):
             2,
             {1},
         ),
+        ("--batch_size 32 --micro_batch_size 4", "--batch_size 32 --micro_batch_size 32", 6, {32}),
+        (
+            "--nproc_per_node 2 --micro-batch-size 2 --global-batch-size 16",
+            "--nproc_per_node 2 --micro-batch-size 8 --global-batch-size 16",
+            4,
+            {16},
+        ),
         ("--batch-size 6 --eval-batch-size 2", "--batch-size 48 --eval-batch-size 2", 5, None),
         (
             "data.batch_size=4 trainer.accumulate_grad_batches=3",

@@ -263,6 +263,21 @@ def test_a_pick_that_is_slower_when_timed_again_is_not_called_a_gain(search, tmp
     assert "Keep today's" in verdict.details[0]
 
 
+@pytest.mark.parametrize(
+    ("steps", "said"), [(0, "could be timed"), (1, "could be timed"), (3, "3 of")]
+)
+def test_the_last_short_batch_of_a_job_that_runs_out_of_data_is_no_speed(
+    search, tmp_path, steps, said
+):
+    def runs_out(spec, result):
+        if point_of(spec) == (8, False):
+            result.ranks[0].step_seconds = [0.351, 0.351, 0.01][3 - steps :]
+
+    result = search(Neox(tmp_path, change=runs_out), IN_24_GIB)
+    assert result.tuning.speedup.estimate < 2.6
+    assert said in " ".join((*result.verdict.details, *result.warnings))
+
+
 def test_a_label_keeps_letters_and_escapes_control_characters():
     point = (("a", "größe"), ("b", "é b"), ("c", "\x1b[2J"), ("d", ""))
     assert shown.label(point) == 'a=größe b="é b" c="\\u001b[2J" d=""'

@@ -1,5 +1,5 @@
 import pytest
-from trial_jobs import PYTHON, make_spec, run_script
+from trial_jobs import PYTHON, WITHOUT_OPTIMIZER, make_spec, run_script
 
 from autotune import configs
 from autotune.model.failure import Failure
@@ -132,3 +132,12 @@ def test_no_single_setting_is_blamed_for_running_out_of_memory_in_turns(tmp_path
     spec = make_spec(tmp_path, turns=[Turn(config=configs.DEFAULT, steps=3)])
     failure = outcome.classify(spec, ending())
     assert (failure.kind, failure.scope) == ("oom", "run")
+
+
+def test_settings_files_that_the_command_names_are_sources_unless_the_job_writes_them(tmp_path):
+    for name in ("small.yaml", "ds.json", "data.bin", "scores.json"):
+        (tmp_path / name).write_text("{}")
+    script = "import torch, time; time.sleep(0.05); open('scores.json', 'w')" + WITHOUT_OPTIMIZER
+    command = f"{PYTHON} train.py --config small.yaml --ds=ds.json data.bin --out scores.json"
+    result = run_script(tmp_path, script, command=command)
+    assert sorted(result.sources) == ["ds.json", "small.yaml", "train.py"]

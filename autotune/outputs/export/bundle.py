@@ -29,7 +29,10 @@ def write(
     """Writes the bundle, or replaces an earlier one. Returns why it has no compiled adapter."""
     folder = folder.resolve()
     if folder.exists() and not _is_replaceable(folder):
-        raise BadInput(f"{folder} exists and is not a bundle. Name a new folder with --out.")
+        raise BadInput(
+            f"{folder} exists and is not a bundle, or has files of yours in it. Name a new folder "
+            "with --out."
+        )
     setting = render(variables, "shell", parameters)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".bundle-", dir=folder.parent) as scratch:

@@ -1,4 +1,4 @@
-"""What a process knows of the job's files: which it imported, and which it may not change."""
+"""What a process knows of the job's files: which it is made of, and which it may not change."""
 
 # ruff: noqa: PTH112, PTH113, PTH114 (These are the job's own paths, of any type.)
 from __future__ import annotations
@@ -9,12 +9,15 @@ import os
 import re
 import shutil
 import sys
+import time
 import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 _GENERATED = ("torch.", "_remote_module_", "transformers_modules")
+_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin")
+_STARTED_AT = time.time()
 _DENIALS = (errno.EACCES, errno.EROFS, errno.EXDEV, errno.EBUSY)
 _DENIAL_WORDS = re.compile("|".join([*map(os.strerror, _DENIALS), "cannot be opened"]))
 
@@ -30,6 +33,17 @@ def own_modules() -> list[str]:
     sources = (name for name in files if isinstance(name, str) and name.endswith(".py"))
     own = (name for name in sources if not name.startswith(theirs) and "-packages/" not in name)
     return list(map(os.path.abspath, own))
+
+
+def named_settings() -> list[str]:
+    """The settings files among the job's arguments."""
+    named = (str(word).rpartition("=")[2] for word in sys.argv[1:])
+    return [str(Path(name).absolute()) for name in named if name.endswith(_SETTINGS)]
+
+
+def only_read(names: list[str]) -> list[str]:
+    """One that has changed since the start is the job's output."""
+    return [n for n in names if os.path.isfile(n) and Path(n).stat().st_mtime < _STARTED_AT]
 
 
 def denied_file(error: BaseException) -> str:

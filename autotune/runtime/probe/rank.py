@@ -59,6 +59,7 @@ class Probe:
         self._recorder: Recorder | None = None
         self._cap: devices.MemoryCap | None = None
         self._modules = files.own_modules()  # By the exit, the main script has lost its name.
+        self._named = files.named_settings()
         self._begin()
         is_recording = settings["mode"] in ("record", "survey")
         self._phases = Phases(torch, lambda: self._counter.count) if is_recording else None
@@ -176,7 +177,7 @@ class Probe:
         with contextlib.suppress(ValueError):  # A launcher ends all ranks when one fails.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         del self._timeline.ends[self._steps :]
-        modules = sorted({*self._modules, *files.own_modules()})
+        modules = sorted({*self._modules, *files.own_modules(), *files.only_read(self._named)})
         record: dict[str, Any] = {**self._identity, "stopped": stopped, "modules": modules}
         if error:
             adapter = readback.adapter()

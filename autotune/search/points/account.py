@@ -99,7 +99,7 @@ def _shown(found: Surveyed, tried: Tried, runs: list[Observation]) -> TriedPoint
 def _outcome(found: Surveyed, tried: Tried) -> tuple[Outcome, str]:
     evidence, pick = found.evidence, found.pick
     if tried.ending != "ok":
-        return tried.ending, "Its loss was not finite." * (tried.ending == "wrong_loss")
+        return tried.ending, tried.highest.reason
     if pick and tried.point == pick.point:
         return "accepted", ""
     if not evidence.fits(tried.highest.peak_bytes):

@@ -35,6 +35,8 @@ class Sighting:
     stopped_early: bool = False
     may_pass: bool = False  # It failed in a way that need not happen again.
     is_check: bool = False  # It recorded nothing, and had no part in the choice.
+    steps: int = 0
+    reason: str = ""  # Where the job itself reported no failure.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from autotune.search.points.evidence import Evidence, Sighting, usual_step_secon
 from autotune.search.present import FRACTION
 from autotune.search.session import Session
 
+TOO_SHORT = "The job ended before a step could be timed. It may need more data."
+
 _WASTE = 0.03  # A run that failed with this much of the limit free might fit another allocator.
 
 
@@ -132,13 +134,14 @@ class Reader:
             may_pass = failure.scope == "run" or run.candidate.text != self._todays()
             return Sighting(point, "failed", may_pass=may_pass)
         if self._has_wrong_loss(run):
-            return Sighting(point, "wrong_loss")
+            return Sighting(point, "wrong_loss", reason="Its loss was not finite.")
         if not (seconds := step_seconds(run, self._job.steps)):
-            return Sighting(point, "failed")
+            return Sighting(point, "failed", reason=TOO_SHORT)
         need = needs.Need()
         if self._job.gpus:
             need = needs.of(self._session, run, self.limit_bytes(), self.net_bytes)
-        return Sighting(point, "ok", seconds, *need, stopped_early=run.result.stopped_early)
+        steps = max(len(rank.step_seconds) for rank in run.result.ranks)
+        return Sighting(point, "ok", seconds, *need, run.result.stopped_early, steps=steps)
 
     def _ran_out(self, run: Observation) -> Sighting:
         point, traces = run.candidate.parameters, self._session.traces_of(run)
@@ -166,5 +169,5 @@ class Reader:
 def step_seconds(run: Observation, steps: int) -> float | None:
     """Over the first `steps`, which every run has, since later batches may differ in length."""
     seconds = max((rank.step_seconds[:steps] for rank in run.result.ranks), key=sum, default=[])
-    has_ended = headroom.LEAST_STEPS <= len(seconds) < steps and not run.result.stopped_early
+    has_ended = len(seconds) < steps and not run.result.stopped_early
     return usual_step_seconds(seconds[:-1] if has_ended else seconds)  # Its last may be partial.

@@ -9,7 +9,7 @@ from autotune.model.candidate import Parameters
 from autotune.search import recording, tuning
 from autotune.search.points import decision, proposing, rechecking
 from autotune.search.points.evidence import Evidence, Tried
-from autotune.search.points.reading import Reader
+from autotune.search.points.reading import TOO_SHORT, Reader, step_seconds
 from autotune.search.points.sampler import PointSampler
 from autotune.search.propose.orders import Order
 from autotune.search.session import Session
@@ -118,6 +118,8 @@ def _check_today(session: Session, reader: Reader) -> None:
             raise session.broken(run, "The command does not work with today's values.")
         if run.ok and not any(rank.step_seconds for rank in run.result.ranks):
             raise session.broken(run, recording.NO_STEP)
+        if run.ok and not step_seconds(run, session.job.steps):
+            raise session.broken(run, TOO_SHORT)
 
 
 def _tune(session: Session, reader: Reader, point: Parameters) -> tuning.Finding:

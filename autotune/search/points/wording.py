@@ -169,6 +169,11 @@ def warnings(job: Job, found: Surveyed) -> Iterator[str]:
         )
     if pick and job.gpus and not job.headroom and job.steps <= 2 * headroom.LEAST_STEPS:
         yield "So few steps say little about how the peak varies. Raise `steps`, or set `headroom`."
+    if pick and pick.is_whole and (steps := max(run.steps for run in pick.runs)) < job.steps / 2:
+        yield (
+            f"At the pick the job ended after {steps} of {job.steps} steps, so its speed is rough, "
+            "and too high if a batch was short. Give it more data."
+        )
     gain = pick and pick.point != job.grid.today and evidence.tried[job.grid.today].timed
     if gain and job.gpus and not any(run.is_check for run in evidence.sightings):
         yield (

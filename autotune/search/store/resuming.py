@@ -79,6 +79,8 @@ def resume(folder: RunFolder, job: Job, marks: Mapping[str, str], say: Say) -> J
     elif journal.damaged_lines or not journal.of(Began):
         journal.rewrite([*([] if journal.of(Began) else [began]), *journal.records])
     _write_manifest(folder, job, began)
+    if runs := len(journal.observations()):
+        say(f"Going on from the {runs} run(s) in {folder.path}. For new runs, use another --out.")
     return journal
 
 

@@ -5,7 +5,10 @@ It loads the `autotune` package by path, so that none of the packages installed 
 visible to the job. Every Python that the job starts runs this file, however old it is.
 """
 
+import os
 import sys
+
+_SWITCHES = ("ALLOC_CONF", "TRIAL", "RECORD", "WATCH")
 
 
 def _activate():
@@ -14,6 +17,9 @@ def _activate():
 
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
+    is_wanted = any(os.environ.get("AUTOTUNE_" + name) for name in _SWITCHES)
+    if not is_wanted and importlib.util.find_spec("autotune"):
+        return  # A bundle's part of the package must not hide the whole, and with it the command.
     if "autotune" not in sys.modules:
         spec = importlib.util.spec_from_file_location("autotune", here.parents[2] / "__init__.py")
         sys.modules["autotune"] = importlib.util.module_from_spec(spec)
