@@ -133,7 +133,7 @@ def test_a_damaged_file_costs_at_most_what_it_held(search, trace, tmp_path, name
     assert search(gpu).best == before.best
     assert len(gpu.specs) == (5 if is_lost else 0)
     search(gpu, said=said)
-    assert not any("damaged" in line for line in said)
+    assert not any("damaged" in line.replace(str(tmp_path), "") for line in said)
 
 
 def test_a_trace_inside_the_run_folder_is_not_moved_away(search, tmp_path):
