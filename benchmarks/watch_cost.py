@@ -3,8 +3,8 @@
     AUTOTUNE_WATCH=/tmp/watch python benchmarks/watch_cost.py neox-1.4b:8 moe:20
 
 Each argument is a folder of jobs/ and the seconds to time it for. Every step gets the same batch.
-A host-bound job is too noisy to show 1% in that time, so the host time that the watcher adds to an
-allocation and to a step's end is measured too: a step cannot lose more than their sum.
+The host time that the watcher adds to an allocation and to a step's end is measured too, in a tight
+loop. A step that waits for the GPU loses less than their sum, and a host-bound one can lose more.
 """
 
 import contextlib
