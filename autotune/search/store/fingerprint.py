@@ -45,7 +45,7 @@ def of(
 
 
 def edited_source(job: Job, runs: Iterable[Observation]) -> str | None:
-    """A module or settings file of these runs, and that has changed on this machine since."""
+    """A module or settings file that these runs used and that has since changed here, if any."""
     seen = {source for run in runs for source in run.result.sources.items()}
     for name, digest in sorted(seen):
         path = job.folder / name
