@@ -24,6 +24,7 @@ JOB = runpy.run_path(str(Path(__file__).parents[1] / "jobs" / "long-batch" / "tr
 GIB = 1 << 30
 # How much the long step needs, over the cap, and whether the card itself is full.
 CASES = [(1.1, False), (1.25, False), (1.1, True)]
+LATER_PEAKS = 5
 LIBRARY_MARGIN_BYTES = GIB  # On a full card, spill leaves this much to cuBLAS, cuDNN and NCCL.
 
 
@@ -103,12 +104,16 @@ def measure(training: Any, config: str) -> None:
         with capped(cap_bytes, full):
             usual(training, 2)
             first_ms = milliseconds(training, True)
-            others_ms = usual(training, JOB["PERIOD"] - 1)
-            later_ms = milliseconds(training, True)
+            periods = [
+                (usual(training, JOB["PERIOD"] - 1), milliseconds(training, True))
+                for _ in range(LATER_PEAKS)
+            ]
+        others_ms = statistics.mean(others_ms for others_ms, _ in periods)
+        later = ", ".join(f"{later_ms / long_ms:.2f}x" for _, later_ms in periods)
         predicted = replay.replay(trace, configs.parse(config), cap_bytes)
         print(
             f"| {ratio}x {'a full card' if full else 'the cap'} | {first_ms / long_ms:.2f}x "
-            f"| {later_ms / long_ms:.2f}x | {others_ms / usual_ms - 1:+.1%} "
+            f"| {later} | {others_ms / usual_ms - 1:+.1%} "
             f"| {adapter.spilled_bytes(0)[1] / GIB:.2f} GiB "
             f"| {predicted.peak_spilled_bytes / GIB:.2f} GiB |",
             flush=True,

@@ -33,6 +33,35 @@ TEST_CASE("a peak flushes the cache once") {
   CHECK(rig.allocator.statistics().retries == 1);
 }
 
+TEST_CASE("a peak that comes again maps no page") {
+  Rig rig("spill:1GiB", 128 * MiB);
+  rig.fragment();
+  const auto maps_of_a_peak = [&](Bytes last_bytes) {
+    const auto before = rig.device.totals()[Call::kMap].calls;
+    const Address mixed = rig.in_use(160 * MiB, 0), middle = rig.in_use(64 * MiB, 0);
+    const Address kept = rig.in_use(32 * MiB, 0);
+    CHECK(rig.device.bytes_on_host(mixed, 160 * MiB) == 48 * MiB);
+    rig.allocator.free(mixed);
+    const Address shorter = rig.in_use(144 * MiB, 0);
+    CHECK(rig.device.bytes_on_host(shorter, 144 * MiB) == 32 * MiB);
+    rig.allocator.free(middle);
+    const Address last = rig.in_use(last_bytes, 0);
+    for (const Address block : {kept, shorter, last}) rig.allocator.free(block);
+    return rig.device.totals()[Call::kMap].calls - before;
+  };
+  CHECK(maps_of_a_peak(128 * MiB) > 0);
+  CHECK(maps_of_a_peak(128 * MiB) == 0);
+  CHECK(maps_of_a_peak(112 * MiB) == 0);
+}
+
+TEST_CASE("a sliver of the card is left to smaller requests, unless the host is short too") {
+  Rig roomy("spill:1GiB", 128 * MiB), tight("spill:510MiB", 128 * MiB);
+  for (Rig* rig : {&roomy, &tight}) rig->in_use(126 * MiB, 0);
+  CHECK(roomy.device.bytes_on_host(roomy.in_use(512 * MiB, 0), 512 * MiB) == 512 * MiB);
+  CHECK(roomy.device.bytes_on_host(roomy.in_use(2 * MiB, 0), 2 * MiB) == 0);
+  CHECK(tight.device.bytes_on_host(tight.in_use(512 * MiB, 0), 512 * MiB) == 510 * MiB);
+}
+
 TEST_CASE("past the spill comes the usual error, and the job may go on") {
   Rig rig("spill:64MiB", 128 * MiB);
   rig.in_use(160 * MiB, 0);

@@ -5,6 +5,12 @@
 #include "backends/vmm/sharing.hpp"
 
 namespace autotune {
+namespace {
+
+// Less than one such part of a spilled block is a sliver.
+constexpr Bytes kSliversPerBlock = 128;
+
+}  // namespace
 
 Arena::Arena(Device& device, const Events& events, const Config& config, Bytes granule_bytes,
              Bytes range_bytes)
@@ -87,39 +93,55 @@ Bytes Arena::missing_headroom(Bytes size) const {
   return wanted - std::min(wanted, reserved_bytes());
 }
 
+// Mapping host pages keeps the GPU waiting, all the more while kernels fill the bus. So a kept view
+// is preferred, and a sliver of the card is not worth a view.
 Block Arena::spill(Bytes size, Stream stream, const Effort& effort, Bytes host_room_bytes) {
   const Owner owner = heap_.owner_of(stream), host = Heap::owner_in(Memory::kHost, owner);
-  // The card's part comes first in the block, and ends with a page.
-  const auto gather_card = [&] { return stitcher_.gather(owner, size, {true, false}); };
-  Gathered all = gather_card();
-  const Bytes room = effort.room.available_bytes() / granule_bytes_ * granule_bytes_;
-  if (const Bytes bytes = std::min(room, size - all.size)) {
-    try {
-      heap_.grow(owner, bytes, {Memory::kCard, granule_bytes_, config_.page_size, false}, room);
-    } catch (const OutOfMemory&) {
-      // The driver cannot hand out all that it reports as free.
-    }
-    all = gather_card();
+  Gathered all = gather_rest_of_card(size, owner, effort.room);
+  if (all.size < size / kSliversPerBlock &&
+      round_up(size - stitcher_.gather(host, size).size, granule_bytes_) <= host_room_bytes) {
+    all = {};
   }
-
-  const Bytes shortfall = size - all.size;
-  const auto gather_host = [&]() -> Gathered {
-    const SpanId hole = all.size == 0 ? heap_.spans.best_fit(host, size) : kNoSpan;
-    if (hole == kNoSpan) return stitcher_.gather(host, shortfall, {all.size == 0, true});
-    return {{{hole, {heap_.spans[hole].offset, heap_.spans[hole].offset + size}}}, size};
-  };
-  Gathered rest = gather_host();
-  for (; rest.size != shortfall; rest = gather_host()) {
-    const Bytes missing = shortfall - rest.size;
-    const Bytes unit =
-        round_up(missing, unit_bytes_) <= host_room_bytes ? unit_bytes_ : granule_bytes_;
-    heap_.grow(host, missing, {Memory::kHost, unit, config_.page_size, false}, host_room_bytes);
-    host_room_bytes -= round_up(missing, unit);
+  if (all.size != 0 || heap_.spans.best_fit(host, size) == kNoSpan) {
+    const Block block = stitcher_.reuse_spilled_view(all.size, size, stream);
+    if (block) return counted(block, size);
   }
+  const Gathered rest = gather_host(size - all.size, host, all.size == 0, host_room_bytes);
   all.pieces.insert(all.pieces.end(), rest.pieces.begin(), rest.pieces.end());
   all.size = size;
   stitcher_.views.trim(stream, effort.capture);
   return counted(stitcher_.stitch(std::move(all), stream), size);
+}
+
+// The card's part comes first in a block, and ends with a page.
+Gathered Arena::gather_rest_of_card(Bytes size, Owner owner, Room& room) {
+  const auto gather = [&] { return stitcher_.gather(owner, size, {true, false}); };
+  Gathered cached = gather();
+  const Bytes room_bytes = room.available_bytes() / granule_bytes_ * granule_bytes_;
+  const Bytes bytes = std::min(room_bytes, size - cached.size);
+  if (bytes == 0) return cached;
+  try {
+    heap_.grow(owner, bytes, {Memory::kCard, granule_bytes_, config_.page_size, false}, room_bytes);
+  } catch (const OutOfMemory&) {
+    // The driver cannot hand out all that it reports as free.
+  }
+  return gather();
+}
+
+Gathered Arena::gather_host(Bytes size, Owner host, bool begins_block, Bytes room_bytes) {
+  const auto gather = [&]() -> Gathered {
+    const SpanId hole = begins_block ? heap_.spans.best_fit(host, size) : kNoSpan;
+    if (hole == kNoSpan) return stitcher_.gather(host, size, {begins_block, true});
+    return {{{hole, {heap_.spans[hole].offset, heap_.spans[hole].offset + size}}}, size};
+  };
+  Gathered found = gather();
+  for (; found.size != size; found = gather()) {
+    const Bytes missing = size - found.size;
+    const Bytes unit = round_up(missing, unit_bytes_) <= room_bytes ? unit_bytes_ : granule_bytes_;
+    heap_.grow(host, missing, {Memory::kHost, unit, config_.page_size, false}, room_bytes);
+    room_bytes -= round_up(missing, unit);
+  }
+  return found;
 }
 
 void Arena::release_cache(Release reason, Room& room) {

@@ -62,6 +62,8 @@ class Arena {
   Block grow_in_one_piece(Bytes size, Stream stream, const Effort& effort, Bytes page_bytes);
   bool borrow(Bytes size, Bytes missing_bytes, Stream stream, bool stitch, const Effort& effort);
   Bytes missing_headroom(Bytes size) const;
+  Gathered gather_rest_of_card(Bytes size, Owner owner, Room& room);
+  Gathered gather_host(Bytes size, Owner host, bool begins_block, Bytes room_bytes);
 
   Device& device_;
   const Config config_;

@@ -13,6 +13,13 @@ Block Stitcher::reuse_view(Bytes size, Stream stream) {
   return window ? place(*window, size, stream) : Block{};
 }
 
+Block Stitcher::reuse_spilled_view(Bytes card_bytes, Bytes size, Stream stream) {
+  const Owner owner = heap_.owner_of(stream);
+  const auto window = card_bytes == 0 ? views.find(Heap::owner_in(Memory::kHost, owner), size)
+                                      : views.find_spilled(owner, card_bytes, size);
+  return window ? place(*window, size, stream) : Block{};
+}
+
 Gathered Stitcher::gather(Owner owner, Bytes size, RaggedEnds ends) {
   Gatherer gatherer(size);
   heap_.spans.visit_holes(owner, kSmallestUsefulHole, [&](SpanId id) {

@@ -24,6 +24,8 @@ class Stitcher {
 
   // A block in a kept view, or none.
   Block reuse_view(Bytes size, Stream stream);
+  // The same for a block with `card_bytes` on the card, and the rest on the host.
+  Block reuse_spilled_view(Bytes card_bytes, Bytes size, Stream stream);
   // Up to `size` bytes of the owner's largest holes.
   Gathered gather(Owner owner, Bytes size, RaggedEnds ends = {});
   // A block over these pieces, in a new view unless there is only one.

@@ -42,6 +42,21 @@ std::optional<Window> Views::search(WindowFinder& finder, Owner owner, Bytes siz
   return std::nullopt;
 }
 
+std::optional<Window> Views::find_spilled(Owner owner, Bytes card_bytes, Bytes size) {
+  WindowFinder card(heap_.spans, owner), host(heap_.spans, Heap::owner_in(Memory::kHost, owner));
+  for (const Kept& kept : kept_) {
+    View& view = *kept.view;
+    const Bytes border = view.card_bytes, host_bytes = size - card_bytes;
+    if (!view.open || border < card_bytes || view.size - border < host_bytes) continue;
+    std::vector<Piece> pieces = card.pieces_under(view.extents, border - card_bytes, card_bytes);
+    const std::vector<Piece> rest = host.pieces_under(view.extents, border, host_bytes);
+    if (pieces.empty() || rest.empty()) continue;
+    pieces.insert(pieces.end(), rest.begin(), rest.end());
+    return Window{&view, border - card_bytes, std::move(pieces)};
+  }
+  return std::nullopt;
+}
+
 bool Views::middle_is_free(Kept& kept, Owner owner) {
   if (kept.middle - heap_.spans[kept.middle_span].offset >= heap_.spans[kept.middle_span].size) {
     kept.middle_span = heap_.spans.at(kept.middle);
@@ -57,6 +72,7 @@ Window Views::create(std::vector<Piece> pieces) {
     const auto under = heap_.pages.under(piece.extent);
     view->extents.push_back({under.front().extent.begin, under.back().extent.end});
     view->size += view->extents.back().size();
+    if (heap_.pages.memory_at(piece.extent.begin) == Memory::kCard) view->card_bytes = view->size;
     pages.insert(pages.end(), under.begin(), under.end());
   }
   view->base = device_.reserve_range(view->size);

@@ -24,6 +24,7 @@ struct View {
   Bytes size;
   std::vector<Extent> extents;  // Runs of whole pages, in the order they are mapped.
   std::vector<Slot> slots;      // The pages that are still mapped.
+  Bytes card_bytes = 0;         // They come first. The rest lies on the host.
   std::uint64_t last_use = 0;
   Epoch retired_at = 0;
   int blocks = 0;
@@ -46,6 +47,8 @@ class Views {
   Views(Device& device, Heap& heap) : device_(device), heap_(heap) {}
 
   std::optional<Window> find(Owner owner, Bytes size);
+  // The same for a block that begins with `card_bytes` on the card, and goes on on the host.
+  std::optional<Window> find_spilled(Owner owner, Bytes card_bytes, Bytes size);
   // Maps the pages under these pieces. All or nothing.
   Window create(std::vector<Piece> pieces);
   void enter(const Window& window, Bytes size);
