@@ -26,7 +26,7 @@ def diagnose(
     outside = peaks.outside_steps(trace, lifetimes, steps)
     findings = [
         *kept_away,
-        *growth.findings(lifetimes, inspection or {}, card.available_bytes),
+        *growth.findings(trace, lifetimes, inspection or {}, card.available_bytes),
         outside,
         None if kept_away else causes.card_full(lifetimes, card, outside),
         causes.pending_frees(trace, lifetimes),

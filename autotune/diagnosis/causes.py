@@ -81,6 +81,8 @@ def fragmentation(trace: Trace, lifetimes: Lifetimes, card: Card) -> Finding | N
         )
     if failed_in_vain:
         message += " The request that failed would have fitted, had the free memory been one piece."
+    elif trace.gap_after_step:
+        message += " The history has a pause, so some of that may be left from a peak within it."
     elif lifetimes.inherited:
         message += " The history starts mid-run, so some of that may be left from an earlier peak."
     return Finding(

@@ -7,6 +7,7 @@ import numpy as np
 
 from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.diagnosis.records import Finding
+from autotune.traces import Trace
 from autotune.units import format_size
 
 LEAST_STEPS = 5  # Two of warm-up, then three rises.
@@ -16,13 +17,16 @@ _LEAST_RISES_OF_A_FLOOR = 6
 
 
 def findings(
-    lifetimes: Lifetimes, inspection: Mapping[str, Any], available_bytes: int | None
+    trace: Trace, lifetimes: Lifetimes, inspection: Mapping[str, Any], available_bytes: int | None
 ) -> list[Finding]:
     # A list of loss values is no finding, even in a tiny job.
     least_bytes = min(max(lifetimes.peak_live_bytes // 1000, 4 << 10), 1 << 20)
     collected_bytes = int(np.median(inspection.get("collected_bytes_per_step", [])[1:] or [0]))
     after_collection = np.array(inspection.get("live_bytes_per_step", [])[1:], np.int64)
-    rate_bytes = _piling_up(lifetimes) or _rising_floor(lifetimes)
+    if trace.gap_after_step:  # The watcher has seen the steps that the trace leaves out.
+        rate_bytes = trace.stated_number("growth_bytes_per_step") or 0
+    else:
+        rate_bytes = _piling_up(lifetimes) or _rising_floor(lifetimes)
 
     found = []
     if rate_bytes >= least_bytes:

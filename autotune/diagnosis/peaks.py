@@ -42,7 +42,7 @@ def outside_steps(trace: Trace, lifetimes: Lifetimes, steps: Steps) -> Finding |
     source = (has_failed and trace.metadata.get("failed_at")) or "".join(
         group.source for group in largest[:1]
     )
-    done = trace.steps_before + step
+    done = trace.steps_done(step)
     when = f"after step {done:,}" if done else "before the first step"
     doing = DURING.get(phase, "in work that most steps do not do, such as an evaluation or a save")
     message = f"The peak of {format_size(peak_bytes)} comes {when}, {doing}"
@@ -97,6 +97,12 @@ def seen(trace: Trace, steps: Steps) -> Seen:
     else:
         message += f", {'an' if evaluation else 'no'} evaluation and {'a' if save else 'no'} save"
     message += "." if evaluation and save else ", so the whole job may need more."
+    if trace.gap_after_step:
+        message += (
+            f" To keep the job fast, the watcher's history paused after step "
+            f"{trace.steps_before + trace.gap_after_step:,}. Of the pause, only the tensors that "
+            "were live at its end are known."
+        )
     if spread is not None:
         message += f" The highest peak of a training step is {spread:.0%} above the median."
     return Seen(trace.steps, evaluation, save, spread, bool(evaluation and save), message)

@@ -41,6 +41,8 @@ class Steps:
         rare_bytes = np.bincount(lifetimes.born_step, lifetimes.size_bytes * self._rare, count + 1)
         self.is_unusual = self._busier() | (rare_bytes > _LEAST_RARE_BYTES_SHARE * self.peaks)
         self.is_unusual[0] = False
+        if trace.gap_after_step and trace.gap_after_step <= count:
+            self.is_unusual[trace.gap_after_step] = False  # It holds the requests of many steps.
         self.is_unusual[list(self.phases)] = True
         self.usual = np.flatnonzero(~self.is_unusual[:count])
 

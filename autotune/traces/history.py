@@ -53,6 +53,7 @@ class History:
         self._segments = Segments(_segment(record) for record in segments)
         self._live = {address: block for record in segments for address, block in _blocks(record)}
         self._live_bytes = sum(block.size_bytes for block in self._live.values())
+        self._last_live = dict(self._live)
         self.expandable = any(segment.expandable for segment in self._segments.joined())
         self.peak_live_bytes = self._live_bytes
         self.peak_reserved_bytes = self._segments.total_bytes
@@ -75,13 +76,24 @@ class History:
             block = self._live[address]
             yield "l", address, block.size_bytes, block.stream, "", self._source(block.frames)
         yield from (("d", address) for address in inherited if self._live[address].pending)
+        yield from self._later_rows(step_ends)
 
-        ends = step_ends[::-1]
-        for number in range(len(self._events) + 1):
-            while ends and ends[-1].event <= number:
-                yield "s", "", "", "", ends.pop().step_us or ""
-            if number < len(self._events):
-                yield from self._event_rows(number)
+    def rows_after(self, earlier: "History", step_ends: list[StepEnd]) -> Iterator[Row]:
+        """Goes on from an earlier history. Of the time between, only the net change is known.
+
+        A block of the same size at the same address is taken to have lived through it.
+        """
+        before, now = (
+            {address: block._replace(frames=None) for address, block in live.items()}
+            for live in (earlier._last_live, self._live)
+        )
+        yield from (("f", at) for at in sorted(before) if before[at] != now.get(at))
+        for address, block in sorted(self._live.items()):
+            if before.get(address) != now[address]:
+                yield "a", address, block.size_bytes, block.stream, "", self._source(block.frames)
+                if block.pending:
+                    yield "d", address
+        yield from self._later_rows(step_ends)
 
     def step_ends(self, ends_us: list[int]) -> list[StepEnd]:
         """Places the ends of steps, which are in order and on the clock of the events."""
@@ -106,6 +118,14 @@ class History:
             gone_bytes += max(sizes["segment_free"] - sizes["segment_map"], 0)
             count, total_bytes = count + (gone_bytes > 0), total_bytes + gone_bytes
         return count, total_bytes
+
+    def _later_rows(self, step_ends: list[StepEnd]) -> Iterator[Row]:
+        ends = step_ends[::-1]
+        for number in range(len(self._events) + 1):
+            while ends and ends[-1].event <= number:
+                yield "s", "", "", "", ends.pop().step_us or ""
+            if number < len(self._events):
+                yield from self._event_rows(number)
 
     def _event_rows(self, number: int) -> Iterator[Row]:
         event = self._events[number]

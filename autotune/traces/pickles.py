@@ -22,6 +22,12 @@ def load_plain(content: bytes) -> Any:
         raise BadInput(f"the pickle is damaged ({type(error).__name__})") from None
 
 
+def check_lengths(lists: list[Any], most_records: int) -> None:
+    """A pickle can repeat one long list a million times at two bytes each."""
+    if sum(len(items) for items in lists if isinstance(items, list)) > most_records:
+        raise BadInput("the pickle repeats its lists, as no memory snapshot does")
+
+
 def whole(record: dict[Any, Any], key: str, default: int | None = None) -> int:
     value = record.get(key, default)
     if type(value) is not int or not 0 <= value < 1 << 64:

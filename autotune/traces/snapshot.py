@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import BadInput, check_format
-from autotune.runtime.probe.history import HEADER, NOTES_FORMAT, NOTES_KEY
-from autotune.traces.history import History, Record, Row, StepEnd
-from autotune.traces.pickles import load_plain, records, text, whole
+from autotune.errors import BadInput
+from autotune.runtime.probe.history import HEADER
+from autotune.traces import watchers_notes
+from autotune.traces.history import History, Record, Row
+from autotune.traces.pickles import check_lengths, load_plain, records, text, whole
 from autotune.traces.trace import Trace
 
 HOW_TO_RECORD = (
@@ -31,6 +32,9 @@ def read(path: Path, content: bytes, device: int | None) -> Trace:
     if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
         raise BadInput("the pickle is no torch memory snapshot: it has no `segments`")
     histories = _histories(snapshot, most_records=len(content))
+    watched = watchers_notes.read(snapshot, most_records=len(content))
+    if device is None and watched and watched.device in histories:
+        device = watched.device
     if device is None:
         device = max(histories, key=lambda number: _fullness(histories[number]))
     if device not in histories:
@@ -38,14 +42,14 @@ def read(path: Path, content: bytes, device: int | None) -> Trace:
 
     history = histories[device]
     name = f"cuda:{device}" + (f" (one of {len(histories)})" if len(histories) > 1 else "")
-    facts, step_ends = _watchers_notes(snapshot, device)
-    metadata = {"device": name} | _metadata(snapshot, history) | facts
-    if step_ends is None:
-        step_ends = history.step_ends(_step_ends_us(snapshot, device))
+    metadata = {"device": name} | _metadata(snapshot, history)
+    with_segments = not _BUNDLED.search(metadata["config"])
+    if watched and watched.device == device:
+        metadata, body = watched.metadata(metadata), watched.rows(history, with_segments)
+    else:
+        body = history.rows(history.step_ends(_step_ends_us(snapshot, device)), with_segments)
     rows = itertools.chain(
-        [HEADER],
-        (("m", "", "", "", "", f"{key}={value}") for key, value in metadata.items()),
-        history.rows(step_ends, with_segments=not _BUNDLED.search(metadata["config"])),
+        [HEADER], (("m", "", "", "", "", f"{key}={value}") for key, value in metadata.items()), body
     )
     try:
         return Trace(path, _as_csv(rows))
@@ -59,10 +63,7 @@ def _histories(snapshot: Record, most_records: int) -> dict[int, History]:
     traces = snapshot.get("device_traces") or []
     if not isinstance(traces, list):
         raise BadInput("`device_traces` is not a list, as it is in a memory snapshot")
-    # A pickle can repeat one long list a million times at two bytes each.
-    lists = [*traces, *(segment.get("blocks") for segment in segments)]
-    if sum(len(items) for items in lists if isinstance(items, list)) > most_records:
-        raise BadInput("the pickle repeats its lists, as no memory snapshot does")
+    check_lengths([*traces, *(segment.get("blocks") for segment in segments)], most_records)
 
     by_device = defaultdict(list)
     for segment in segments:
@@ -95,21 +96,6 @@ def _metadata(snapshot: Record, history: History) -> dict[str, Any]:
         metadata["failed_in"] = history.failure.phase
     metadata["releases"], metadata["released_bytes"] = history.releases()
     return metadata
-
-
-def _watchers_notes(snapshot: Record, device: int) -> tuple[dict[str, str], list[StepEnd] | None]:
-    """What `AUTOTUNE_WATCH` adds to a snapshot: facts for the `m` rows, and the ends of steps."""
-    notes = snapshot.get(NOTES_KEY)
-    if not isinstance(notes, dict):
-        return {}, None
-    check_format(whole(notes, "format"), NOTES_FORMAT, "the watcher's snapshot")
-    if whole(notes, "device") != device:
-        return {}, None
-    facts = {
-        text(fact, "key"): text(fact, "value") for fact in records(notes.get("facts"), "facts")
-    }
-    ends = records(notes.get("step_ends"), "step_ends")
-    return facts, [StepEnd(whole(end, "event"), whole(end, "step_us")) for end in ends]
 
 
 def _step_ends_us(snapshot: Record, device: int) -> list[int]:

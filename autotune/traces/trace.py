@@ -43,6 +43,9 @@ class Trace:
         self.live_at_failure_bytes = self.stated_number("live_at_failure_bytes") or 0
         # The steps of the job that came before the trace.
         self.steps_before = self.stated_number("steps_before") or 0
+        # The watcher may leave out `gap_steps` steps. Their net change opens the trace's next one.
+        self.gap_steps = self.stated_number("gap_steps") or 0
+        self.gap_after_step = self.stated_number("gap_after_step")
         # How many steps had ended when each evaluation and save began. None if nobody looked.
         self.evaluations = self._stated_steps("evaluations")
         self.saves = self._stated_steps("saves")
@@ -70,6 +73,10 @@ class Trace:
             f"The trace names no torch version. Replay assumes that yours has the options given, "
             f"and otherwise follows torch {ASSUMED_TORCH}."
         )
+
+    def steps_done(self, step: int) -> int:
+        """How many steps the job had done when the trace had done `step`."""
+        return self.steps_before + step + self.gap_steps * (step >= (self.gap_after_step or 0))
 
     def column(self, name: str) -> Any:
         """One of the columns of allocator/src/traces/trace.hpp, as a buffer that is not copied."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from autotune import api, configs, traces
+from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.runtime.activate import hook
 
 pytestmark = pytest.mark.gpu
@@ -66,12 +67,29 @@ def test_a_death_in_an_evaluation_is_traced_to_its_line(tmp_path, config):
     assert (outside.figures["step"], outside.figures["phase"]) == (300, "evaluation")
     assert "train.py:13 score" in outside.figures["source"]
     assert "train.py:13 score" in answer.largest_at_peak[0].source
-    assert traces.load(tmp_path / "watch/rank-0.pickle").steps > 100
+    trace = traces.load(tmp_path / "watch/rank-0.pickle")
+    assert trace.steps >= 64
+    assert trace.gap_steps > 0
+    assert Lifetimes(trace).live_bytes[-1] == trace.live_at_failure_bytes
 
     (tmp_path / "log.txt").write_text(done.stderr)
     pasted = api.diagnose(tmp_path / "log.txt")
     assert pasted.findings[0].kind == "memory_limit"
     assert pasted.available_bytes == 2048 * MIB
+
+
+@ALLOCATORS
+def test_a_long_batch_in_a_pause_of_the_history_is_in_the_snapshot(tmp_path, config):
+    script = DEATH.replace("score([])", 'model(torch.randn(400_000, 256, device="cuda"))')
+    done = watch(tmp_path, TINY + script, config)
+    assert "after step 300, at " in done.stderr
+    trace = traces.load(tmp_path / "watch/rank-0.pickle")
+    answer = api.diagnose(trace.path)
+    print(answer.summary, answer.seen, *answer.findings, sep="\n")
+    assert trace.steps_done(trace.steps) == 300 > trace.steps
+    assert Lifetimes(trace).live_bytes[-1] == trace.live_at_failure_bytes > 1900 * MIB
+    assert answer.config == config
+    assert [one.kind for one in answer.findings] == ["memory_limit", "out_of_memory"]
 
 
 @ALLOCATORS
@@ -89,6 +107,8 @@ def test_a_recording_runs_to_the_death_in_an_evaluation(tmp_path, config):
 def test_the_watchers_memory_is_flat_over_10_000_steps(tmp_path, config):
     script = """
 import json, psutil
+from autotune.runtime.watch import pace
+pace._CALL_SECONDS, pace._SHARE = 20e-6, 0.2  # So that these steps hold several stretches.
 sizes = []
 for _ in range(10):
     train(1000)
@@ -100,7 +120,7 @@ print(json.dumps(sizes))
     host, card = zip(*json.loads(done.stdout), strict=True)
     print("Host MiB at each 1,000th step:", [round(size / MIB, 1) for size in host])
     assert len(set(card)) == 1
-    assert host[-1] - host[3] < 4 * MIB  # By then the ring is full.
+    assert host[-1] - host[3] < 4 * MIB  # By then a stretch has been copied.
     assert api.diagnose(tmp_path / "watch").figures["step"] == 10_000
 
 

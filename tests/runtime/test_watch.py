@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 from autotune import api, traces
+from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.runtime.activate import hook
 from autotune.runtime.watch import health
 from autotune.runtime.watch.health import Health, RankFiles
+from autotune.runtime.watch.pace import Pace
 from autotune.runtime.watch.trend import Trend
 
 MIB = 1 << 20
 SUPPORT = Path(__file__).parents[1] / "support"
+FORMATS = Path(__file__).parents[1] / "data/formats"
 WEIGHTS_BYTES = 4 * 1024 * (2 * 64 * 256 + 256 + 64)
 
 SETUP = """\
@@ -84,6 +87,105 @@ score(100)
     peaks = {line["step"]: line["step_peak_bytes"] for line in lines if line["event"] == "step"}
     assert peaks[4] >= 3 * WEIGHTS_BYTES + 400_000 * 1024 > peaks[8] == peaks[32]
     assert [line["event"] for line in lines[-2:]] == ["out_of_memory", "exit"]
+
+
+# The history is on in steps 1 to 64, and then in the six steps up to each 32nd.
+PAUSING = """
+from autotune.runtime.watch import pace
+def rest(self, _seconds):
+    self._on_after, self._ends_with = self._step + 26, self._step + 32
+pace._CALL_SECONDS, pace.Pace.rest = 1.0, rest
+"""
+
+
+def die_under_a_pausing_history(folder, script):
+    done = run(folder, SETUP + PAUSING + script, AUTOTUNE_WATCH="watch", STAND_IN_CARD_MIB="2000")
+    assert done.stderr.endswith("OutOfMemoryError: CUDA out of memory.\n"), done.stderr
+    assert "may leave no record" not in done.stderr
+    path = folder / "watch/rank-0.pickle"
+    return traces.load(path), api.diagnose(path), done.stdout
+
+
+@pytest.mark.parametrize(("steps", "recorded"), [(110, 6), (125, 9)], ids=["paused", "resumed"])
+def test_a_death_in_an_evaluation_is_compared_with_steps_from_before_a_pause(
+    tmp_path, steps, recorded
+):
+    script = f"""
+train(70); score(1); train(22); score(1); train(8)
+print(stand_in_cuda.allocator.history)
+train({steps - 100}); score(100)
+"""
+    trace, answer, history_at_step_100 = die_under_a_pausing_history(tmp_path, script)
+    assert history_at_step_100 == "None\n"
+    assert (trace.steps_before, trace.steps, trace.steps_done(recorded)) == (90, recorded, steps)
+    assert trace.evaluations == [2, recorded]
+    assert Lifetimes(trace).live_bytes[-1] == trace.live_at_failure_bytes
+    assert kinds(answer) == ["peak_outside_steps", "card_full", "out_of_memory"]
+    outside = answer.findings[0].figures
+    assert outside["step"] == steps
+    assert "train.py:13" in outside["source"]
+    assert 4 * WEIGHTS_BYTES < outside["step_peak_bytes"] < 7 * WEIGHTS_BYTES
+    assert "paused after step 96" in answer.seen.message
+
+
+def test_a_leak_through_a_pause_is_growth_and_no_peak_outside_the_steps(tmp_path):
+    script = """
+leaked = []
+while True:
+    leaked += [torch.ones(128) for _ in range(24)]
+    train(1)
+"""
+    trace, answer, _ = die_under_a_pausing_history(tmp_path, script)
+    assert trace.gap_steps > 0
+    assert Lifetimes(trace).live_bytes[-1] == trace.live_at_failure_bytes
+    assert kinds(answer) == ["growth", "card_full", "out_of_memory"]
+    assert answer.findings[0].figures["bytes_per_step"] == 12 * MIB
+
+
+def test_a_window_that_filled_in_a_pause_is_no_leak_and_the_snapshot_replays(tmp_path):
+    script = """
+import collections
+window = collections.deque(maxlen=70)
+for _ in range(85):
+    window.append(torch.ones(1024))
+    train(1)
+model(torch.ones(1500, 64))
+"""
+    trace, answer, _ = die_under_a_pausing_history(tmp_path, script)
+    assert (trace.steps, trace.gap_steps) == (64, 21)
+    assert kinds(answer) == ["card_full", "out_of_memory"]
+    assert answer.uses.weights_bytes == pytest.approx(WEIGHTS_BYTES, rel=0.05)
+    replayed = api.replay(trace.path, "backend:vmm")
+    assert replayed.peak_reserved_bytes >= trace.live_at_failure_bytes
+    assert replayed.predicted_slowdown is not None
+
+
+def paced(calls, step_us, steps=20_000, saving_seconds_per_call=3e-6):
+    """The steps that have a history, and those that end a stretch."""
+    pace, on, copies = Pace(), [], []
+    for number in range(1, steps + 1):
+        on += [number] * pace.is_on
+        if pace.end_step(number, calls, step_us):
+            copies.append(number)
+            pace.rest(saving_seconds_per_call)
+    return on, copies
+
+
+@pytest.mark.parametrize(
+    ("calls", "step_us"), [(8200, 190_000), (400, 20_000), (300_000, 4_000_000), (7000, 1_000_000)]
+)
+def test_a_job_that_allocates_often_pays_little_for_its_history(calls, step_us):
+    on, copies = paced(calls, step_us)
+    assert on[:64] == list(range(1, 65))
+    assert len(copies) > 2
+    assert all(number % 32 == 0 and number - 5 in on for number in copies)
+    later = [number for number in on if copies[1] < number <= copies[-1]]
+    assert len(later) * calls * 3.5e-6 <= 0.003 * (copies[-1] - copies[1]) * step_us / 1e6
+
+
+def test_a_job_that_allocates_rarely_has_an_unbroken_history():
+    on, copies = paced(5000, 1_000_000)
+    assert (len(on), copies) == (20_000, [])
 
 
 def test_growth_is_told_once_and_a_full_disk_does_not_stop_the_job(tmp_path):
@@ -184,8 +286,13 @@ def test_health_files_are_bounded_and_never_shared(tmp_path, monkeypatch):
     assert api.diagnose(tmp_path).figures["step"] == 999
 
 
+def test_a_snapshot_of_format_2_opens_with_its_earlier_steps():
+    answer = api.diagnose(FORMATS / "watch-2")
+    assert (answer.steps, answer.findings[0].figures["step"]) == (6, 110)
+
+
 def test_lines_of_format_1_open():
-    answer = api.diagnose(Path(__file__).parents[1] / "data/formats/watch-1")
+    answer = api.diagnose(FORMATS / "watch-1")
     assert answer.summary.startswith("The worst of 2 ranks. rank-0.pickle:")
     assert kinds(answer)[0] == "peak_outside_steps"
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 from autotune.errors import AutotuneError
 
 TRACE_FORMAT = 1
-NOTES_KEY, NOTES_FORMAT = "autotune", 1  # What the watcher adds to a snapshot of torch's.
+NOTES_KEY, NOTES_FORMAT = "autotune", 2  # What the watcher adds to a snapshot of torch's.
 HEADER = ("op", "id", "bytes", "stream", "step_us", "note")
 Entry = Mapping[str, Any]
 Row = tuple[Any, ...]

@@ -40,10 +40,14 @@ class Phases:
         module, begun = self._evaluated(), self._after_steps[EVALUATION]
         return module is not None and not module.training and self._steps_done() in begun
 
-    def facts(self, steps_before: int = 0) -> dict[str, str]:
-        """For the `m` rows of a trace that leaves out the first `steps_before` steps."""
+    def facts(self, steps_before: int = 0, gap: range = range(0)) -> dict[str, str]:
+        """For the `m` rows of a trace that leaves out the first `steps_before` steps, and `gap`."""
         return {
-            f"{phase}s": " ".join(str(n - steps_before) for n in steps if n >= steps_before)
+            f"{phase}s": " ".join(
+                str(n - steps_before - len(gap) * (n >= gap.stop))
+                for n in steps
+                if n >= steps_before and n not in gap
+            )
             for phase, steps in self._after_steps.items()
         }
 

@@ -63,7 +63,7 @@ class Watcher:
         self._peaks: Peaks | None = None
         self._said: set[str] = set()
         self._unsaved: Failure | None = None
-        self._has_history = self._has_stacks = False
+        self._has_history = False
         self._counted_step = self._snapshots = 0
         self._phase_step = -_STEPS_BETWEEN_STACKS
         self._next_line_at = self._next_snapshot_at = 0.0
@@ -94,7 +94,8 @@ class Watcher:
     @_harmless
     def _on_step(self) -> None:
         number, readings = self._clock.counter.count, self._meter.read()
-        self.recent.end_step(number, self._clock.step_us, readings)
+        if self._has_history:
+            self.recent.end_step(number, self._clock.step_us, readings)
         if number == self._counted_step:
             return
         self._counted_step = number
@@ -102,9 +103,6 @@ class Watcher:
         self._trend.add(max((reading.live_bytes for reading in readings.values()), default=0))
         # Powers of two, so that a short job has lines too.
         due = time.monotonic() >= self._next_line_at or number & (number - 1) == 0
-        if self._has_history and (due or self._has_stacks):
-            self._has_stacks = False
-            self.recent.keep()
         if due or (self._trend.bytes_per_step and not was_growing):
             self._write_line("step", readings)
 
@@ -112,7 +110,7 @@ class Watcher:
     def _on_phase(self, _phase: str) -> None:
         step = self._clock.counter.count
         if self._has_history and step - self._phase_step >= _STEPS_BETWEEN_STACKS:
-            self._phase_step, self._has_stacks = step, True
+            self._phase_step = step
             self.recent.keep(stacks=True)
 
     @_harmless
@@ -152,7 +150,7 @@ class Watcher:
         readings = self._meter.read()
         calls = readings.get(failure.device, Reading()).calls
         files = self._open_files()
-        files.save(self.recent.snapshot(failure, calls, self._phases))
+        files.save(self.recent.snapshot(failure, calls, self._phases, self._trend.bytes_per_step))
         _say(f"Next: autotune diagnose {shlex.quote(str(files.snapshot_path))}")
         self._write_line("out_of_memory", readings)
 

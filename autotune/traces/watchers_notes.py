@@ -1,0 +1,58 @@
+"""What `AUTOTUNE_WATCH` adds to a snapshot: facts, the ends of steps, and an earlier history."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from autotune.errors import check_format
+from autotune.runtime.probe.history import NOTES_FORMAT, NOTES_KEY
+from autotune.traces.history import History, Record, Row, StepEnd
+from autotune.traces.pickles import check_lengths, records, text, whole
+
+
+class Notes(NamedTuple):
+    device: int
+    facts: dict[str, str]
+    step_ends: list[StepEnd]
+    earlier: History | None  # Whole steps, from before the history was last switched off.
+    earlier_step_ends: list[StepEnd]
+
+    def metadata(self, of_history: dict[str, Any]) -> dict[str, Any]:
+        """For the `m` rows, from those of the snapshot's own history."""
+        metadata = of_history | self.facts
+        if self.earlier:
+            for key, more in zip(
+                ("releases", "released_bytes"), self.earlier.releases(), strict=True
+            ):
+                metadata[key] = of_history[key] + more
+            if peak_bytes := of_history.get("peak_reserved_bytes"):
+                metadata["peak_reserved_bytes"] = max(peak_bytes, self.earlier.peak_reserved_bytes)
+        return metadata
+
+    def rows(self, history: History, with_segments: bool) -> Iterator[Row]:
+        if self.earlier:
+            yield from self.earlier.rows(self.earlier_step_ends, with_segments)
+            yield from history.rows_after(self.earlier, self.step_ends)
+        else:
+            yield from history.rows(self.step_ends, with_segments)
+
+
+def read(snapshot: Record, most_records: int) -> Notes | None:
+    notes = snapshot.get(NOTES_KEY)
+    if not isinstance(notes, dict):
+        return None
+    check_format(whole(notes, "format"), NOTES_FORMAT, "the watcher's snapshot")
+    facts = {
+        text(fact, "key"): text(fact, "value") for fact in records(notes.get("facts"), "facts")
+    }
+    found = Notes(whole(notes, "device"), facts, _step_ends(notes), None, [])
+    if not isinstance(earlier := notes.get("earlier"), dict):
+        return found
+    segments = records(earlier.get("segments"), "segments")
+    check_lengths([segment.get("blocks") for segment in segments], most_records)
+    history = History(segments, records(earlier.get("events"), "events"))
+    return found._replace(earlier=history, earlier_step_ends=_step_ends(earlier))
+
+
+def _step_ends(notes: Record) -> list[StepEnd]:
+    ends = records(notes.get("step_ends"), "step_ends")
+    return [StepEnd(whole(end, "event"), whole(end, "step_us")) for end in ends]
