@@ -56,6 +56,10 @@ class Present:
         options = {"backend": config.backend, **self.kept, **config.options}
         return configs.parse(",".join(f"{key}:{value}" for key, value in options.items()))
 
+    def instead_of(self, recorded: Config) -> Config:
+        """For a run that records nothing, and so can have the user's backend."""
+        return recorded if self.config.backend == "native" else self.config
+
     def environment(self, config: Config, fallback: Config | None = None) -> dict[str, str]:
         return configs.environment(
             self.whole(config), self.whole(fallback or Config(configs.DEFAULT))

@@ -139,7 +139,9 @@ def _measure(
         )
         for one in list(dict.fromkeys(pair)) * _ROUNDS
     ]
-    orders += [rechecking.todays_order(job, configs.Config(today.config))] if today else []
+    if today:
+        config = Present.of(job).instead_of(configs.Config(today.config))
+        orders.append(rechecking.todays_order(job, config))
     session.journal.follow([ProgressLines(session.say, session.folder.path, len(orders))])
     plan = Plan(
         (rival,),

@@ -251,6 +251,8 @@ def test_todays_speed_is_checked_under_the_backend_that_the_job_has(search, tmp_
     text = f"{IN_24_GIB}env: {{AUTOTUNE_ALLOC_CONF: 'backend:vmm'}}\n"
     search(gpu := Neox(tmp_path), text)
     assert {spec.config for spec in checks_of_today(gpu)} == {"backend:vmm"}
+    verify(RunFolder(tmp_path / "run"), cluster=(gpu := Neox(tmp_path)))
+    assert (point_of(gpu.specs[-1]), gpu.specs[-1].config) == ((4, True), "backend:vmm")
 
 
 def test_a_pick_that_is_slower_when_timed_again_is_not_called_a_gain(search, tmp_path):

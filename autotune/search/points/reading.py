@@ -46,9 +46,9 @@ class Reader:
         return Evidence(self._job.grid, runs, self.limit_bytes(), self._job.max_slowdown)
 
     def as_today(self) -> Candidate:
-        """Today's point under the user's backend, which a run that records nothing can have."""
-        present, point = self._session.present.config, self._job.grid.today
-        return self.candidate(point) if present.backend == "native" else Candidate(present, point)
+        """Today's point under the user's backend."""
+        point = self._job.grid.today
+        return Candidate(self._session.present.instead_of(self.candidate(point).config), point)
 
     def checks_of_today(self) -> list[Observation]:
         """Runs of today's point under its own setting that recorded nothing."""
