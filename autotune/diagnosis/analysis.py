@@ -22,7 +22,7 @@ def diagnose(
     lifetimes = Lifetimes(trace)
     steps = Steps(trace, lifetimes)
     card = Card(trace, lifetimes, capacity_bytes, prices)
-    kept_away = [] if capacity_bytes else failure.kept_from_the_job(trace)
+    kept_away = [] if capacity_bytes else failure.kept_from_the_job(trace, card)
     outside = peaks.outside_steps(trace, lifetimes, steps)
     findings = [
         *kept_away,

@@ -27,7 +27,7 @@ def out_of_memory(trace: Trace, card: Card) -> Finding | None:
     )
 
 
-def kept_from_the_job(trace: Trace) -> list[Finding]:
+def kept_from_the_job(trace: Trace, card: Card) -> list[Finding]:
     """A neighbour or a cap. Only our own recordings hold the figures that show them."""
     card_bytes = trace.stated_number("whole_card_bytes")
     if not card_bytes or not trace.failed_request_bytes:
@@ -41,7 +41,12 @@ def kept_from_the_job(trace: Trace) -> list[Finding]:
     )
     if trace.card_bytes != at.available_bytes:
         at = at._replace(allowed_bytes=trace.card_bytes)
-    return [finding(one) for one in cause.causes(at) if one.kind in _NOT_THE_JOBS]
+    found = [one for one in cause.causes(at) if one.kind in _NOT_THE_JOBS]
+    if card.needed_bytes > max(at.needed_bytes, at.available_bytes):
+        held = format_size(card.needed_bytes)
+        earlier = f" That is at the failure. Before it, with more room, tensors held {held}."
+        found = [one._replace(message=one.message + earlier) for one in found]
+    return [finding(one) for one in found]
 
 
 def finding(one: cause.Cause) -> Finding:

@@ -133,6 +133,16 @@ def test_a_neighbour_is_blamed_and_not_the_job(tmp_path):
     assert list(found(diagnose(job.load(tmp_path)))) == ["other_process", "out_of_memory"]
 
 
+def test_a_neighbour_that_came_later_leaves_the_earlier_peak_as_what_the_job_needs(tmp_path):
+    figures = {"whole_card_bytes": 80 * GIB, "card_bytes": 4 * GIB, "failed_request_bytes": GIB}
+    job = Job(**figures, live_at_failure_bytes=4 * GIB, reserved_at_failure_bytes=4 * GIB)
+    job.touch(9 * GIB)
+    job.allocate(4 * GIB)
+    diagnosis = diagnose(job.load(tmp_path))
+    assert "Tensors need 9.00 GiB" in diagnosis.summary
+    assert "with more room, tensors held 9.00 GiB" in found(diagnosis)["other_process"].message
+
+
 def test_a_history_of_one_event_cannot_tell_holes_from_cache(tmp_path):
     final = [segment(A, GIB), segment(B, -GIB)]
     path = snapshot(tmp_path, final, [event("free_completed", B, 20 * MIB)])
