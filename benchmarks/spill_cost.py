@@ -10,6 +10,7 @@ import runpy
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,14 @@ def unused_spill(training: Any, config: str) -> None:
         print(f"With room, {each}: {statistics.mean(found):.2f} ms a usual step", flush=True)
 
 
+def bus_speed() -> None:
+    """It differs between hosts with the same card, and bounds a step that spills."""
+    with capped(1, False):
+        spilled = torch.zeros(GIB, device="cuda")
+    seconds = min(timeit.repeat(lambda: spilled.sum().item(), number=1))
+    print(f"A kernel reads host pages at {spilled.nbytes / seconds / 1e9:.1f} GB/s.")
+
+
 def measure(training: Any, config: str) -> None:
     trace = record(training)
     long_ms = min(milliseconds(training, True) for _ in range(3))
@@ -119,6 +128,7 @@ def measure(training: Any, config: str) -> None:
             flush=True,
         )
     unused_spill(training, config)
+    bus_speed()
 
 
 if __name__ == "__main__":

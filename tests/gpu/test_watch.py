@@ -107,8 +107,6 @@ def test_a_recording_runs_to_the_death_in_an_evaluation(tmp_path, config):
 def test_the_watchers_memory_is_flat_over_10_000_steps(tmp_path, config):
     script = """
 import json, psutil
-from autotune.runtime.watch import pace
-pace._CALL_SECONDS, pace._SHARE = 20e-6, 0.2  # So that these steps hold several stretches.
 sizes = []
 for _ in range(10):
     train(1000)
@@ -120,8 +118,29 @@ print(json.dumps(sizes))
     host, card = zip(*json.loads(done.stdout), strict=True)
     print("Host MiB at each 1,000th step:", [round(size / MIB, 1) for size in host])
     assert len(set(card)) == 1
-    assert host[-1] - host[3] < 4 * MIB  # By then a stretch has been copied.
+    assert host[-1] - host[3] < 4 * MIB
     assert api.diagnose(tmp_path / "watch").figures["step"] == 10_000
+
+
+@ALLOCATORS
+def test_copies_of_the_history_do_not_pile_up(tmp_path, config):
+    script = """
+import json, psutil, torch
+from autotune.runtime import mark_step
+from autotune.runtime.watch.pace import Pace
+def rest(self, _seconds):
+    self._on_after, self._ends_with = self._step + 2, self._step + 32
+    sizes.append(psutil.Process().memory_info().rss)
+Pace.rest, sizes = rest, []
+while len(sizes) < 80:
+    for _ in range(500):
+        torch.empty(1024, device="cuda")
+    mark_step()
+print(json.dumps(sizes))
+"""
+    host = json.loads(watch(tmp_path, script, config).stdout)
+    print("Host MiB at each tenth copy:", [round(size / MIB, 1) for size in host[::10]])
+    assert host[-1] - host[40] < 4 * MIB
 
 
 def test_a_recording_of_the_trainer_under_torchrun_replays_to_its_peak(tmp_path):
