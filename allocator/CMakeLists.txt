@@ -44,6 +44,9 @@ if(AUTOTUNE_TESTS)
   add_executable(allocator_tests ${tests})
   target_include_directories(allocator_tests SYSTEM PRIVATE ${DOCTEST_INCLUDE_DIR})
   target_link_libraries(allocator_tests PRIVATE core)
+  # Under sanitizers, most of the time goes to compiling the same templates for each file.
+  set_target_properties(core allocator_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+  set_source_files_properties(tests/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 
 if(AUTOTUNE_BENCHMARKS)
