@@ -9,11 +9,11 @@ import pytest
 import yaml
 from mlflow_server import answers
 from processes import is_running, wait_until
+from server_ports import server_port
 from stand_in_gpu import write_trace
 
 from autotune import api, jobfile
 from autotune.outputs.export import read_env_file
-from autotune.runtime.probe.ports import free_port
 
 
 def test_init_writes_a_job_that_loads_and_overwrites_nothing(shell):
@@ -46,7 +46,7 @@ def test_verify_fails_on_a_regression(searched, shell):
 
 
 def test_ui_serves_a_moved_folder_on_loopback_and_ends_on_a_signal(searched, tmp_path):
-    port, moved = free_port(), shutil.copytree(searched.out.parent, tmp_path / "moved") / "demo"
+    port, moved = server_port(), shutil.copytree(searched.out.parent, tmp_path / "moved") / "demo"
     text = (moved / "result.json").read_text()
     (moved / "result.json").write_text(text.replace("autotune-runs/mlflow.db", "gone/mlflow.db"))
     with searched.start("ui", moved, "--port", port) as process:

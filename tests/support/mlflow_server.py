@@ -8,9 +8,9 @@ import sys
 import urllib.request
 
 from processes import wait_until
+from server_ports import server_port
 
 from autotune.outputs.mlflow.server import QUIET, connect, session
-from autotune.runtime.probe.ports import free_port
 from autotune.variables import variables_set
 
 
@@ -31,7 +31,7 @@ def client_of(uri):
 class MlflowServer:
     def __init__(self, folder):
         self._folder = folder
-        self._port = free_port()
+        self._port = server_port()
         self.uri = f"http://127.0.0.1:{self._port}"
 
     def __enter__(self):

@@ -16,7 +16,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autotune.runtime.probe.ports import free_port
+from server_ports import server_port
+
 from autotune.trials.ray import session as ray_session
 
 CLIENT_ENV = {"RAY_AUTH_MODE": "disabled"}
@@ -46,7 +47,7 @@ def ray_cluster(nodes=({"num_cpus": 1}, {"num_cpus": 1}), env=None, client=False
 
     With `client`, the cluster also answers at `client_address`, a `ray://` one.
     """
-    port = free_port() if client else None
+    port = server_port() if client else None
     with ray_session.short_temp_folder() as folder:
         command = [sys.executable, __file__, json.dumps([list(nodes), folder, port])]
         variables = os.environ | ray_session.LOOPBACK | {"RAY_TMPDIR": folder} | (env or {})

@@ -13,6 +13,7 @@ import made_results
 import pytest
 from made_results import GPU, screened
 from mlflow_server import client_of
+from server_ports import server_port
 
 from autotune import jobfile
 from autotune.cli import exported
@@ -22,7 +23,6 @@ from autotune.model.candidate import Candidate
 from autotune.model.journal import Began, Replayed, RunStarted
 from autotune.outputs.mlflow import Unreachable, choose_uri, fetch, server
 from autotune.outputs.mlflow.follower import MlflowFollower
-from autotune.runtime.probe.ports import free_port
 
 STORED = Path(__file__).parents[1] / "data" / "formats" / "mlflow-1"
 OLD_RUN = "934871d2d1cd4744be48e4f4075b35cf"
@@ -167,7 +167,7 @@ def test_a_damaged_database_is_named_and_left_as_it_is(tmp_path):
 
 def test_a_server_that_is_down_is_reported_without_its_password():
     with pytest.raises(Unreachable, match=r"http://ann@127\.0\.0\.1") as error:
-        fetch.newest("job", None, f"http://ann:hunter2@127.0.0.1:{free_port()}")
+        fetch.newest("job", None, f"http://ann:hunter2@127.0.0.1:{server_port()}")
     assert "hunter2" not in str(error.value)
 
 
