@@ -80,6 +80,7 @@ MISTAKES = {
     "line 3: block 0 is allocated again": CLEAN.replace("a,1", "a,0"),
     "line 4: block 9 is freed": CLEAN.replace("f,0", "f,9"),
     "line 4: `op` is `x`": CLEAN.replace("f,0", "x,0").replace("\n", "\r\n"),
+    "line 3: `bytes` is `größe`": CLEAN.replace("512", "größe"),
     "line 6: `stream` is missing": CLEAN + "a,2,10",
     "line 1: .* no column `bytes`": CLEAN.replace("bytes", "size"),
     "line 1: the header .* must come first": CLEAN.partition("\n")[2],

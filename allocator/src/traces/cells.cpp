@@ -129,7 +129,8 @@ double read_decimal(std::string_view cell, std::string_view column, char separat
 std::string shown(std::string_view cell) {
   constexpr std::size_t kLongest = 40;
   std::string text(cell.substr(0, kLongest));
-  std::replace_if(text.begin(), text.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+  std::replace_if(
+      text.begin(), text.end(), [](unsigned char c) { return c < ' ' || c == 127; }, '?');
   return "`" + text + (cell.size() > kLongest ? "...`" : "`");
 }
 
