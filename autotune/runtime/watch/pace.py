@@ -29,11 +29,9 @@ class Pace:
         if number <= self._step:  # The job's steps are counted anew.
             self._on_after, self._ends_with = 0, _UNBROKEN_STEPS
         self._step = number
-        self._steps, self._calls, self._us = (
-            self._steps + 1,
-            self._calls + calls,
-            self._us + step_us,
-        )
+        self._steps += 1
+        self._calls += calls
+        self._us += step_us
         if number < self._ends_with:
             return False
         self._ends_with = _next_multiple(number, _UNBROKEN_STEPS)
