@@ -54,6 +54,36 @@ TEST_CASE("a peak that comes again maps no page") {
   CHECK(maps_of_a_peak(112 * MiB) == 0);
 }
 
+TEST_CASE("a large spill takes few host pages, and no more of the host than it lacks") {
+  Rig rig("spill:8GiB", 128 * MiB);
+  rig.in_use(128 * MiB, 0);
+  const auto pages_for = [&](Bytes bytes) {
+    const auto before = rig.device.totals()[Call::kCreatePage].calls;
+    rig.in_use(bytes, 0);
+    return rig.device.totals()[Call::kCreatePage].calls - before;
+  };
+  CHECK(pages_for(64 * MiB) == 4);
+  CHECK(pages_for(4 * GiB + 16 * MiB) <= 32);
+  CHECK(rig.device.host_bytes() == 4 * GiB + 80 * MiB);
+}
+
+TEST_CASE("a small request that spills does not walk through the large blocks of the peak") {
+  for (const Bytes scattered_bytes : {Bytes{0}, 3 * MiB}) {
+    Rig rig("spill:8GiB", 256 * MiB);
+    std::vector<Address> scattered;
+    for (int page = 0; page < 4 && scattered_bytes != 0; ++page) {
+      rig.in_use(7 * MiB, 0);
+      scattered.push_back(rig.in_use(scattered_bytes, 0));
+      rig.in_use(6 * MiB, 0);
+    }
+    rig.in_use(4 * GiB, 0);
+    for (const Address block : scattered) rig.allocator.free(block);
+    const auto before = rig.allocator.statistics().search_steps;
+    CHECK(rig.device.bytes_on_host(rig.in_use(4 * MiB, 0), 4 * MiB) == 4 * MiB);
+    CHECK(rig.allocator.statistics().search_steps - before < 50);
+  }
+}
+
 TEST_CASE("a sliver of the card is left to smaller requests, unless the host is short too") {
   Rig roomy("spill:1GiB", 128 * MiB), tight("spill:510MiB", 128 * MiB);
   for (Rig* rig : {&roomy, &tight}) rig->in_use(126 * MiB, 0);

@@ -100,7 +100,7 @@ def test_frameworks(name):
 
 
 def test_only_the_shortfall_spills_and_the_job_is_told():
-    _, said = run(SPILL, "spilling", "shortfall", "copies")
+    _, said = run(SPILL, "spilling", "shortfall", "copies", "large_pages")
     assert said.count("now lies in host memory") == 1
 
 

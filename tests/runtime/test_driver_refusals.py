@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 DECLARATIONS = Path(__file__).parents[2] / "allocator" / "src" / "device" / "cuda_driver.hpp"
+ADDRESS = 1 << 30
 
 ALLOCATE = """
 import ctypes, sys
@@ -17,13 +18,18 @@ native, allocator, address = library.load(), ctypes.c_void_p(), ctypes.c_uint64(
 library.check(native.at_create(sys.argv[1].encode(), 0, ctypes.byref(allocator)))
 size, stream = ctypes.c_uint64(4 << 20), ctypes.c_uint64(0)
 library.check(native.at_allocate(allocator, size, stream, ctypes.byref(address)))
+print(address.value)
 """
 
 
 def allocate(folder, config, **bodies):
     """Every driver call succeeds, but for those in `bodies`."""
     names = [*re.findall(r'"(cu\w+)"', DECLARATIONS.read_text()), "cuGetErrorString"]
-    answers = {"cuDeviceGetAttribute": 1, "cuMemGetAllocationGranularity": 2 << 20}
+    answers = {
+        "cuDeviceGetAttribute": 1,
+        "cuMemGetAllocationGranularity": 2 << 20,
+        "cuMemAlloc_v2": ADDRESS,
+    }
     bodies = {name: f"*out = {value}; return 0;" for name, value in answers.items()} | bodies
     source = "".join(
         f"int {name}(int* out) {{ {bodies.get(name, 'return 0;')} }}" for name in names
@@ -35,7 +41,7 @@ def allocate(folder, config, **bodies):
         env=os.environ | {"LD_LIBRARY_PATH": str(folder)},
         capture_output=True,
         text=True,
-    ).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,8 +59,10 @@ def allocate(folder, config, **bodies):
     ],
 )
 def test_a_refusal_is_named(tmp_path, config, bodies, message):
-    assert message in allocate(tmp_path, config, **bodies)
+    assert message in allocate(tmp_path, config, **bodies).stderr
 
 
 def test_pool_needs_no_virtual_memory(tmp_path):
-    assert allocate(tmp_path, "backend:pool", cuMemSetAccess="return 801;") == ""
+    done = allocate(tmp_path, "backend:pool", cuMemSetAccess="return 801;")
+    assert done.stderr == ""
+    assert int(done.stdout) == ADDRESS

@@ -82,7 +82,8 @@ class Backend {
 
   // Serves a request of at least one byte from the cache, or returns no block. No driver call.
   virtual Block reuse(Bytes bytes, Stream stream) = 0;
-  // Serves a request that `reuse` has just declined. Throws OutOfMemory.
+  // Serves a request that `reuse` has just declined. Where memory is short, it returns no block or
+  // throws OutOfMemory.
   virtual Block obtain(Bytes bytes, Stream stream, const Effort& effort) = 0;
   // Work queued on `stream`, which allocated the block, may still use it. So may other work that
   // is queued by now, if the program orders it before the stream's next request.

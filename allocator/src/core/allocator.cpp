@@ -53,8 +53,9 @@ Block Allocator::obtain(Bytes bytes, Stream stream, Lock& lock) {
   try {
     block = pool_.backend->obtain(bytes, stream, pool_.effort());
   } catch (const OutOfMemory&) {
-    block = remedy({pool_, bytes, stream, relieve_unlocked});
+    // The same as no block.
   }
+  if (!block) block = remedy({pool_, bytes, stream, relieve_unlocked});
   if (!pool_.ledger.note_footprint(pool_.backend->footprint())) {
     const std::chrono::nanoseconds spent = std::chrono::steady_clock::now() - start;
     pool_.ledger.note_slow_path(static_cast<std::uint64_t>(spent.count()));

@@ -28,7 +28,7 @@ Bytes Budget::margin_bytes() const {
 }
 
 Bytes Budget::allowed_bytes() {
-  return config_.reserve > 0 || margin_bytes() != 0 ? available_bytes() : under_limit_bytes();
+  return config_.reserve > 0 || config_.spill != 0 ? available_bytes() : under_limit_bytes();
 }
 
 Bytes Budget::available_bytes() {

@@ -14,12 +14,13 @@ Pool::Pool(Device& its_device, const Config& its_config)
 Block Pool::attempt(Bytes bytes, Stream stream, Effort how) {
   how.frugal = true;
   try {
-    const Block cached = backend->reuse(bytes, stream);
-    return cached ? cached : backend->obtain(bytes, stream, how);
+    if (const Block cached = backend->reuse(bytes, stream)) return cached;
+    if (const Block block = backend->obtain(bytes, stream, how)) return block;
   } catch (const OutOfMemory&) {
-    ledger.note_footprint(backend->footprint());
-    return {};
+    // The same as no block.
   }
+  ledger.note_footprint(backend->footprint());
+  return {};
 }
 
 void Pool::recycle_observed(const LiveBlock& live) {

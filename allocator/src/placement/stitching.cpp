@@ -47,21 +47,26 @@ Gathered Gatherer::result() const {
   return all;
 }
 
-SpanId WindowFinder::hole_at(Bytes offset) {
+SpanId WindowFinder::span_at(Bytes offset) {
   ++lookups_;
-  const SpanId id = spans_.at(offset);
+  return spans_.at(offset);
+}
+
+SpanId WindowFinder::hole_at(Bytes offset) {
+  const SpanId id = span_at(offset);
   return spans_[id].owner == owner_ ? id : kNoSpan;
 }
 
 // The free run around the byte `within` of the extent `index`, which starts at `start` in the view.
-// It is followed to its beginning, and onwards until it has `size` bytes.
+// It is followed to its beginning, and onwards until it has `size` bytes. If that byte is taken,
+// the run is empty, and lies where the span that takes it ends.
 Extent WindowFinder::free_run(const std::vector<Extent>& view, std::size_t index, Bytes start,
                               Bytes within, Bytes size) {
   const Bytes probe = view[index].begin + within;
-  const SpanId middle = hole_at(probe);
-  if (middle == kNoSpan) return {0, 0};
+  const SpanId middle = span_at(probe);
   Bytes before = probe - std::max(spans_[middle].offset, view[index].begin);
   Bytes after = std::min(spans_[middle].extent().end, view[index].end) - probe;
+  if (spans_[middle].owner != owner_) return {start + within + after, start + within + after};
   SpanId hole = middle;
   for (std::size_t i = index; i > 0 && spans_[hole].offset <= view[i].begin;) {
     if ((hole = hole_at(view[--i].end - 1)) == kNoSpan) break;
@@ -77,12 +82,13 @@ Extent WindowFinder::free_run(const std::vector<Extent>& view, std::size_t index
 }
 
 std::optional<Bytes> WindowFinder::find(const std::vector<Extent>& view, Bytes size) {
-  // Every run that is long enough covers one of the bytes size - 1, 2 size - 1, ...
+  // A run that is long enough and begins within `size` bytes of a place covers the last of them.
   Bytes probe = size - 1, start = 0;
   for (std::size_t i = 0; i < view.size(); start += view[i++].size()) {
-    for (; probe < start + view[i].size(); probe += size) {
+    while (probe < start + view[i].size()) {
       const Extent run = free_run(view, i, start, probe - start, size);
       if (run.size() >= size) return run.begin;
+      probe = run.end + size - 1;
     }
   }
   return std::nullopt;

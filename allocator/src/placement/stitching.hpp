@@ -55,7 +55,6 @@ class WindowFinder {
  public:
   WindowFinder(Spans& spans, Owner owner) : spans_(spans), owner_(owner) {}
 
-  bool is_free(Bytes offset) { return hole_at(offset) != kNoSpan; }
   // Where the first run of at least `size` free bytes begins, from the start of the view.
   std::optional<Bytes> find(const std::vector<Extent>& view, Bytes size);
   // The pieces under `size` bytes from `offset` in the view. None unless all of them are free.
@@ -64,6 +63,7 @@ class WindowFinder {
   std::uint64_t lookups() const { return lookups_; }
 
  private:
+  SpanId span_at(Bytes offset);
   SpanId hole_at(Bytes offset);
   Extent free_run(const std::vector<Extent>& view, std::size_t index, Bytes start, Bytes within,
                   Bytes size);

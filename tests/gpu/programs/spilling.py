@@ -42,6 +42,16 @@ def copies():
         del split
 
 
+def large_pages():
+    """A large tensor gets host pages above `page_size`, which smaller ones then share."""
+    limit(64)
+    for sizes in ([1600], [70, 300, 34, 900, 200]):
+        tensors = [block(mib).fill_(number) for number, mib in enumerate(sizes, 1)]
+        assert on_the_host() == (sum(sizes) - 64) * MIB
+        assert all((each.cpu() == number).all() for number, each in enumerate(tensors, 1))
+        del tensors
+
+
 def stress():
     limit(48)
     streams.stress()

@@ -9,6 +9,8 @@ namespace {
 
 // Less than one such part of a spilled block is a sliver.
 constexpr Bytes kSliversPerBlock = 128;
+// Mapping costs by the page, so the host grows by no more pages than this at a time.
+constexpr Bytes kMostHostPagesAtOnce = 32;
 
 }  // namespace
 
@@ -34,7 +36,9 @@ Block Arena::obtain(Bytes size, Stream stream, const Effort& effort) {
   Gathered gathered;
   for (bool may_borrow = heap_.streams().size() > 1;; may_borrow = false) {
     if (stitch) {
-      if (const Block block = stitcher_.reuse_view(size, stream)) return counted(block, size);
+      const bool may_fit = live_bytes_ - stitcher_.spilled_bytes() + size <= reserved_bytes();
+      const Block block = may_fit ? stitcher_.reuse_view(size, stream) : Block{};
+      if (block) return counted(block, size);
       gathered = stitcher_.gather(owner, size);
     }
     if (gathered.size == size || !may_borrow) break;
@@ -46,7 +50,10 @@ Block Arena::obtain(Bytes size, Stream stream, const Effort& effort) {
                       config_.page_size, !stitch};
   Bytes missing = std::max(size - gathered.size, effort.frugal ? 0 : missing_headroom(size));
   for (; missing != 0; missing = size - gathered.size) {
-    const SpanId hole = heap_.grow(owner, missing, growth, effort.room.allowed_bytes());
+    const Bytes room_bytes = effort.room.allowed_bytes();
+    // Every request that spills ends here three times, and exceptions would be most of its cost.
+    if (room_bytes < granule_bytes_) return {};
+    const SpanId hole = heap_.grow(owner, missing, growth, room_bytes);
     if (heap_.spans[hole].size >= size) return place(hole, size);
     gathered = stitcher_.gather(owner, size);
   }
@@ -138,7 +145,9 @@ Gathered Arena::gather_host(Bytes size, Owner host, bool begins_block, Bytes roo
   for (; found.size != size; found = gather()) {
     const Bytes missing = size - found.size;
     const Bytes unit = round_up(missing, unit_bytes_) <= room_bytes ? unit_bytes_ : granule_bytes_;
-    heap_.grow(host, missing, {Memory::kHost, unit, config_.page_size, false}, room_bytes);
+    const Bytes page_bytes =
+        std::max(config_.page_size, round_up(missing / kMostHostPagesAtOnce, unit_bytes_));
+    heap_.grow(host, missing, {Memory::kHost, unit, page_bytes, false}, room_bytes);
     room_bytes -= round_up(missing, unit);
   }
   return found;
