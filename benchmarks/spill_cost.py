@@ -26,6 +26,7 @@ GIB = 1 << 30
 # How much the long step needs, over the cap, and whether the card itself is full.
 CASES = [(1.1, False), (1.25, False), (1.1, True)]
 LATER_PEAKS = 5
+TURN_STEPS = 7  # A host's speed drifts by percents in a minute, so usual steps are timed in turns.
 LIBRARY_MARGIN_BYTES = GIB  # On a full card, spill leaves this much to cuBLAS, cuDNN and NCCL.
 
 
@@ -37,13 +38,28 @@ def milliseconds(training: Any, long: bool) -> float:
     return (time.perf_counter() - started) * 1000
 
 
-def usual(training: Any, steps: int) -> float:
-    return statistics.median(milliseconds(training, False) for _ in range(steps))
+def usual(training: Any) -> float:
+    return statistics.median(milliseconds(training, False) for _ in range(TURN_STEPS))
+
+
+def usual_under(other: str | None, training: Any) -> float:
+    """None is torch's allocator. The cache that spills stays as it is."""
+    config = adapter.served_config()
+    adapter.switch(other)
+    found = usual(training)
+    adapter.switch(config)
+    adapter.empty_torch_cache()
+    return found
+
+
+def difference(ratios: list[float]) -> str:
+    """With a 95% interval."""
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    return f"{statistics.mean(ratios) - 1:+.1%} ± {2 * error:.1%}"
 
 
 @contextlib.contextmanager
 def capped(cap_bytes: int, fill_the_card: bool) -> Iterator[None]:
-    torch.cuda.empty_cache()
     free_bytes, card_bytes = torch.cuda.mem_get_info()
     driver, ballast = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
     if fill_the_card:
@@ -73,6 +89,7 @@ def try_without_spill(training: Any) -> None:
     training.step(True)
     needed_bytes = torch.cuda.max_memory_allocated()
     for ratio, full in CASES:
+        torch.cuda.empty_cache()
         with capped(int(needed_bytes / ratio), full):
             try:
                 outcome = f"{milliseconds(training, True):.0f} ms"
@@ -82,18 +99,20 @@ def try_without_spill(training: Any) -> None:
         print(f"{ratio}x {'a full card' if full else 'the cap'}: {outcome}", flush=True)
 
 
-def unused_spill(training: Any, config: str) -> None:
-    times: dict[str, list[float]] = {"backend:vmm": [], config: []}
-    for each in [*times, *reversed(times)] * 2:
-        adapter.switch(each)
-        times[each].append(usual(training, 7))
-    adapter.switch(config)
-    for each, found in times.items():
-        print(f"With room, {each}: {statistics.mean(found):.2f} ms a usual step", flush=True)
+def period(training: Any, cap_bytes: int, fill_the_card: bool) -> tuple[list[float], float]:
+    """The usual steps' time over that of torch's allocator with room, and the long step's ms."""
+    ratios = []
+    for _ in range((JOB["PERIOD"] - 1) // TURN_STEPS):
+        with capped(cap_bytes, fill_the_card):
+            ours_ms = usual(training)
+        ratios.append(ours_ms / usual_under(None, training))
+    with capped(cap_bytes, fill_the_card):
+        return ratios, milliseconds(training, True)
 
 
 def bus_speed() -> None:
     """It differs between hosts with the same card, and bounds a step that spills."""
+    torch.cuda.empty_cache()
     with capped(1, False):
         spilled = torch.zeros(GIB, device="cuda")
     seconds = min(timeit.repeat(lambda: spilled.sum().item(), number=1))
@@ -103,31 +122,31 @@ def bus_speed() -> None:
 def measure(training: Any, config: str) -> None:
     trace = record(training)
     long_ms = min(milliseconds(training, True) for _ in range(3))
-    usual_ms = usual(training, 25)
+    usual_ms = usual(training)
     print(f"With room: {usual_ms:.1f} ms, and {long_ms:.0f} ms for the long step, which needs")
     print(f"{trace.peak_requested_bytes / GIB:.2f} GiB.\n")
     print("| Needs | First long step | Later ones | Others | Most spilled so far | Replay |")
     print("|---|--:|--:|--:|--:|--:|")
     for ratio, full in sorted(CASES):
         cap_bytes = int(trace.peak_requested_bytes / ratio)
+        torch.cuda.empty_cache()
         with capped(cap_bytes, full):
-            usual(training, 2)
+            usual(training)
             first_ms = milliseconds(training, True)
-            periods = [
-                (usual(training, JOB["PERIOD"] - 1), milliseconds(training, True))
-                for _ in range(LATER_PEAKS)
-            ]
-        others_ms = statistics.mean(others_ms for others_ms, _ in periods)
+        periods = [period(training, cap_bytes, full) for _ in range(LATER_PEAKS)]
+        others = difference([one for ratios, _ in periods for one in ratios])
         later = ", ".join(f"{later_ms / long_ms:.2f}x" for _, later_ms in periods)
         predicted = replay.replay(trace, configs.parse(config), cap_bytes)
         print(
             f"| {ratio}x {'a full card' if full else 'the cap'} | {first_ms / long_ms:.2f}x "
-            f"| {later} | {others_ms / usual_ms - 1:+.1%} "
+            f"| {later} | {others} "
             f"| {adapter.spilled_bytes(0)[1] / GIB:.2f} GiB "
             f"| {predicted.peak_spilled_bytes / GIB:.2f} GiB |",
             flush=True,
         )
-    unused_spill(training, config)
+    torch.cuda.empty_cache()
+    ratios = [usual(training) / usual_under("backend:vmm", training) for _ in range(20)]
+    print(f"With room, a usual step with `spill` against one without: {difference(ratios)}")
     bus_speed()
 
 
