@@ -176,6 +176,7 @@ class TriedPoint(Judged):
     least_bytes: int | None = None
     headroom_bytes: int | None = None
     on_demand: bool = False  # The same parameters again, with `recompute:on_demand`.
+    epoch_check_steps: int = 0  # If its speed is from a check of two epochs, that run's steps.
     stopped_early: bool = False  # Only in stored results: its figures rest on a few steps.
 
 
@@ -189,7 +190,7 @@ def fastest_for_their_memory(points: Iterable[TriedPoint]) -> list[TriedPoint]:
     return front
 
 
-_FAULTS = {"oom": "does not fit", "wrong_loss": "loss not finite", "failed": "failed"}
+_FAULTS = {"oom": "does not fit", "wrong_loss": "loss not finite", "failed": "rejected"}
 
 
 class Tuning(BaseModel):
@@ -212,11 +213,14 @@ class Tuning(BaseModel):
         needed, room = point.least_bytes or 0, point.headroom_bytes or 0
         return needed - room <= (self.limit_bytes or needed) < needed
 
+    def lacks_epoch_check(self, point: TriedPoint) -> bool:
+        return not point.epoch_check_steps and any(one.epoch_check_steps for one in self.points)
+
     def remark(self, point: TriedPoint) -> str:
         """What stands against a point, in the words of every output."""
         if point.outcome == "oom" and self.lacks_only_headroom(point):
             return "no headroom"
-        return _FAULTS.get(point.outcome, "")
+        return _FAULTS.get(point.outcome, "first steps only" * self.lacks_epoch_check(point))
 
 
 class TimeUse(BaseModel):

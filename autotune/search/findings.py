@@ -127,14 +127,14 @@ class Findings:
         return without_keeping(self.session.runs(), point, today)
 
     def _need(self, run: Observation, limit: int | None) -> Need:
-        """A run's memory need, with more headroom if a final run met a longer batch."""
+        """A run's memory need, with more headroom if a later run met a higher peak."""
         if not (self.job.gpus and (run.ok or run.ran_out)):
             return Need()
         if (key := (run.name, self._net_bytes)) not in self._needs:
             self._needs[key] = recordings.need(self.session, run, limit, self._net_bytes)
         need, later = self._needs[key], self._runs(run.candidate.parameters)
-        finals = (r for r in later if r.ok and r.purpose == "final" and r.recomputed_share is None)
-        peaks = (one.peak_requested_bytes for one in finals)
+        checks = (r for r in later if r.ok and r.purpose in ("final", "repeat"))
+        peaks = (one.peak_requested_bytes for one in checks if one.recomputed_share is None)
         longer = max(peaks, default=0) - run.peak_requested_bytes if not need.netted_bytes else 0
         return need._replace(headroom_bytes=max(need.headroom_bytes, longer))
 

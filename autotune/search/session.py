@@ -15,6 +15,7 @@ from autotune.jobfile import Job
 from autotune.model import runs as trials
 from autotune.model.candidate import Parameters
 from autotune.model.journal import Observation, Priced, Progress, RunStarted, Withdrawn
+from autotune.search.evidence import epochs
 from autotune.search.evidence.faults import CAPPED
 from autotune.search.evidence.replays import Conditions, Replays
 from autotune.search.explain import words
@@ -231,7 +232,8 @@ class Session(ExitStack):
             self._warn(warning)
         if result.failure and result.failure.kind == "lost":
             raise self.broken(run, "A run was lost. The same command goes on from here.")
-        if result.failure and result.failure.scope in ("job", "machine"):
+        ends_search = result.failure and result.failure.scope in ("job", "machine")
+        if ends_search and not epochs.is_check(self.job, run):  # The job's first steps still work.
             raise self.broken(run, "No setting can help.")
         latest = self.journal.observations()[-_NEIGHBOURS_IN_A_ROW:]
         if sum(one.had_neighbour for one in latest) == _NEIGHBOURS_IN_A_ROW:

@@ -46,7 +46,7 @@ _HOST_GROWTH_ALLOWED = 0.1
 _SLOWDOWN_ALLOWED = 0.05  # One machine differs by about this from day to day.
 _PHASES_ALLOWED = 0.5  # With evaluations and saves, which also wait for the disk.
 _ROUNDS = 2
-_AGAIN = "Verify again on an idle machine."
+_TOO_NOISY = "but the runs differ too much to be sure. Verify again on an idle machine."
 
 Pair = tuple[Candidate, Candidate]  # The export, and its rival.
 
@@ -91,6 +91,7 @@ def verify(
     )
     is_upgraded, speedup, covered = False, None, ""
     slower: list[str] = []
+    noisy: list[str] = []  # Doubts that a regression makes idle.
     if is_on_cpu or loop.mode_of(job, bool(ray_address or cluster)) == "measure":
         make = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
         scratch = RunFolder(folder.path / "verify")
@@ -102,10 +103,11 @@ def verify(
             with Session(job, scratch, Journal(scratch), make, say) as session:
                 session.todays_setting = exported
                 script = export.render(variables, "shell")
-                now, other, speedup = _measure(session, pair, script, _counts_phases(result))
+                now, other, speedup = _measure(session, pair, script, result)
                 own = [run for run in session.runs() if run.exported_script]
-        slower, doubt = _against_the_search(result, own, Journal(folder).observations(point))
-        doubts, covered = [doubt], _coverage(own)
+        doubts, covered = [_why_incomparable(result, own)], _coverage(own)
+        if not doubts[0]:
+            slower, noisy = _against_the_search(result, own, Journal(folder).observations(point))
     elif not is_todays:
         raise BadInput(f"{job.path}: its trace is of today's point. Verify the pick on a GPU.")
     elif job.trace is None:
@@ -127,16 +129,13 @@ def verify(
         regressions.append(f"It is now slower than today's point: {speedup.estimate:.2f} times.")
     elif speedup and speedup.low < 1 and (speedup.estimate < 1 or job.goal == "speed"):
         way = "slower" if speedup.estimate < 1 else "faster"
-        doubts.append(
-            f"The pick was {way} than today's point, but the runs differ too much to be sure. "
-            f"{_AGAIN}"
-        )
+        noisy.append(f"The pick was {way} than today's point, {_TOO_NOISY}")
     now.parameters = other.parameters = typed(point)
     return Verification(
         ok=not (regressions or is_upgraded),
         evidence=now.evidence,
         regressions=regressions,
-        unchecked=" ".join(d for d in doubts if d and not (regressions and _AGAIN in d)) or None,
+        unchecked=" ".join(filter(None, doubts if regressions else doubts + noisy)) or None,
         covered=covered,
         before=result.best,
         now=now,
@@ -161,38 +160,43 @@ def _timed(runs: Iterable[Observation], with_phases: bool) -> list[step_time.Tim
     return [one.with_phases() if with_phases else one for one in whole]
 
 
-def _against_the_search(
-    result: SearchResult, runs: list[Observation], searched: list[Observation]
-) -> tuple[list[str], str]:
-    """Holds the export's runs against its step time in the search: regressions, and a doubt."""
-    was = result.best.step_seconds if result.best and result.best.evidence == "measured" else None
-    if not (timed := _timed(runs, _counts_phases(result))):
-        return [], ""
-    if not was:
-        return [], "Cannot compare speed: the search did not time the export. Search again here."
+def _why_incomparable(result: SearchResult, runs: list[Observation]) -> str:
+    """Says why the export's runs cannot be held against its step time in the search."""
+    if not any(run.ok for run in runs):
+        return ""
+    if not (result.best and result.best.evidence == "measured" and result.best.step_seconds):
+        return "Cannot compare speed: the search did not time the export. Search again here."
     card = next((rank.device_name for rank in runs[0].result.ranks), "")
     ours, theirs = card or runs[0].result.processor, result.device_name or result.processor
-    if ours != theirs:
-        return [], (
-            f"Cannot compare speed: the search ran on {theirs or 'an unknown machine'}, and this "
-            f"ran on {ours}. Verify there, or search again here."
-        )
+    return (ours != theirs) * (
+        f"Cannot compare speed: the search ran on {theirs or 'an unknown machine'}, and this "
+        f"ran on {ours}. Verify there, or search again here."
+    )
+
+
+def _against_the_search(
+    result: SearchResult, runs: list[Observation], searched: list[Observation]
+) -> tuple[list[str], list[str]]:
+    """Holds the export's runs against its step time in the search: regressions, and doubts."""
+    was = result.best and result.best.step_seconds
+    if not (was and (timed := _timed(runs, _counts_phases(result)))):
+        return [], []
     now = Speed(1, timed, timed)
     # The search's runs are taken to have varied as these did.
     then = [one._replace(seconds=one.seconds * was / now.step_seconds) for one in timed]
     slowdown = speedups.over(Speed(1, then, then), now)
     change = f"A step took {was * 1000:.4g} ms, and now takes {now.step_seconds * 1000:.4g} ms"
     if slowdown.low > 1 + _SLOWDOWN_ALLOWED:
-        return [f"{change}."], ""
+        return [f"{change}."], []
     alone = (run for run in reversed(searched) if run.ok and not run.in_turn)
     if last := next((run for run in alone if run.purpose != "inspect"), None):
         before = step_time.timed(last, runs[0].steps).with_phases().step_seconds
         after = min(one.with_phases().step_seconds for one in timed)
         if all(one.aside_seconds for one in timed) and after > before * (1 + _PHASES_ALLOWED):
             sizes = f"{before * 1000:.4g} ms, and now takes {after * 1000:.4g} ms"
-            return [f"With the evaluations and saves, a step took {sizes}."], ""
+            return [f"With the evaluations and saves, a step took {sizes}."], []
     is_open = slowdown.estimate > 1 + 2 * _SLOWDOWN_ALLOWED
-    return [], f"{change}, but the runs differ too much to be sure. {_AGAIN}" * is_open
+    return [], [f"{change}, {_TOO_NOISY}"] * is_open
 
 
 def _against_the_files(job: Job, point: Parameters) -> tuple[list[str], str]:
@@ -220,11 +224,11 @@ def _against_the_files(job: Job, point: Parameters) -> tuple[list[str], str]:
 
 
 def _measure(
-    session: Session, pair: Pair, script: str, with_phases: bool
+    session: Session, pair: Pair, script: str, result: SearchResult
 ) -> tuple[Judged, Judged, Ratio | None]:
     """Runs the two in rounds, with today's point if theirs is another."""
-    job, (ours, rival) = session.job, pair
-    steps = job.step_limit if with_phases else job.steps  # As in the search's own checks.
+    job, (ours, rival), with_phases = session.job, pair, _counts_phases(result)
+    steps = _steps(job, result, ours.parameters)
     where = f" at {label(ours.parameters, job.grid.choices)}" * bool(ours.parameters)
     orders = [
         Order(
@@ -237,9 +241,9 @@ def _measure(
         for one in dict.fromkeys(pair)
     ]
     today = Candidate(TodaysSetting.of(job).config, job.grid.today)
-    orders += [Order("repeat", (today,), steps, "Timing today's point")] * (
-        ours.parameters != today.parameters
-    )
+    if ours.parameters != today.parameters:
+        todays_steps = _steps(job, result, today.parameters)
+        orders.append(Order("repeat", (today,), todays_steps, "Timing today's point"))
     session.journal.follow([ProgressLines(session.say, session.folder.path, _ROUNDS * len(orders))])
 
     def owed() -> Batches:
@@ -257,8 +261,8 @@ def _measure(
     )
     judged = Settings(plan, session.runs(ours.parameters)).judged
     for one in pair if with_phases else ():
-        if timed := _timed((run for run in session.runs() if run.candidate == one), with_phases):
-            judged[one].step_seconds = Speed(1, timed, timed).step_seconds
+        if speed := _speed(session, one):
+            judged[one].step_seconds = speed.step_seconds
     if ours.parameters == today.parameters:
         return judged[ours], judged[rival], None
     surveys = [
@@ -271,7 +275,23 @@ def _measure(
         raise BadInput(f"{job.path}: {wrong}")
     if (tried := points.tried[ours.parameters]).ending != "ok":
         judged[ours].outcome, judged[ours].reason = tried.ending, tried.reason
-    return judged[ours], judged[rival], points.speedup(tried)
+    if not with_phases:
+        return judged[ours], judged[rival], points.speedup(tried)
+    now, theirs = (_speed(session, one) for one in (ours, today))
+    return judged[ours], judged[rival], speedups.over(now, theirs) if now and theirs else None
+
+
+def _steps(job: Job, result: SearchResult, point: Parameters) -> int:
+    """The length of the search's own checks at a point."""
+    rows = result.tuning.points if result.tuning else []
+    own = (row.epoch_check_steps for row in rows if row.parameters == typed(point))
+    return max(job.step_limit if _counts_phases(result) else job.steps, *own, 0)
+
+
+def _speed(session: Session, candidate: Candidate) -> Speed | None:
+    """A candidate's speed, with the evaluations and saves."""
+    timed = _timed((run for run in session.runs() if run.candidate == candidate), True)
+    return Speed(session.job.grid.samples[candidate.parameters], timed, timed) if timed else None
 
 
 def _predict(job: Job, trace: Trace, exported: TodaysSetting, pair: Pair) -> tuple[Judged, Judged]:

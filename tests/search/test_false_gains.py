@@ -74,7 +74,7 @@ def test_a_point_that_stops_training_is_rejected(search_of):
 
 
 def test_a_lone_evaluation_of_a_model_of_one_layer_is_set_aside_and_named(search_of):
-    step = "n == 6 and (model.eval(), time.sleep(0.6), model.train()); step(0.02)"
+    step = "n == 10 and (model.eval(), time.sleep(0.6), model.train()); step(0.02)"
     result = search_of(step, ["a", "b"], trials=1, steps=12)
     assert result.best.step_seconds < 0.06 and result.time_use.aside_share > 0.5
     assert any("leave out the steps that held an evaluation" in s for s in result.verdict.details)
@@ -120,3 +120,10 @@ def test_a_point_whose_accumulation_changes_the_schedule_is_rejected(search_of):
         "Rejected: v=1. Its learning rate is 1 in step 9, and today's is 0.25"
         in (result.verdict.details[-1])
     )
+
+
+def test_an_evaluation_at_an_epochs_end_counts_though_no_survey_reaches_it(search_of):
+    epoch = "[step(0.04 / int(value)) for _ in torch.utils.data.DataLoader(range(12))]"
+    result = search_of(f"{epoch}; model.eval(); time.sleep(0.6); model.train()", [1, 8], 4, steps=8)
+    assert [run.steps for run in result.trials] == [8, 8, 27, 27]
+    assert result.best.step_seconds > 0.05 and result.time_use.counts_phases

@@ -3,6 +3,7 @@
 import pytest
 from stand_in_points import IN_24_GIB, JOB, SPACE, Neox, chosen, point_of
 
+from autotune.model.failure import Failure
 from autotune.search.store.folder import RunFolder
 from autotune.search.verifying import verify
 
@@ -88,3 +89,72 @@ def test_a_save_after_a_slow_first_evaluation_is_not_its_return(search, tmp_path
 
     gain = search(Neox(tmp_path, change=evaluates), IN_24_GIB).tuning.speedup
     assert 1.5 < gain.low < 1090 / 551 < gain.high
+
+
+IN_EPOCHS = JOB.replace("max_steps: 40\n", SPACE).replace('"--checkpointing", ', "")
+IN_EPOCHS = IN_EPOCHS.replace("[4, 1, 2, 8, 16, 32]", "[1, 8, 32]")
+
+
+def in_epochs(at_an_end=lambda _batch: 0, later=lambda _batch: 1, steps=30):
+    """Changes a job's steps: seconds after each epoch, and a factor once the first is over."""
+
+    def change(spec, result):
+        rank, batch = result.ranks[0], point_of(spec)[0]
+        rank.epoch_steps = steps
+        for step in range(steps, len(rank.step_seconds)):
+            rank.step_seconds[step] *= later(batch)
+            if step % steps == 0 and at_an_end(batch):
+                rank.phase_steps.append(step)
+                rank.step_seconds[step] += at_an_end(batch)
+
+    return change
+
+
+def test_an_evaluation_after_the_first_steps_counts_in_the_gain_and_in_the_pick(search, tmp_path):
+    gpu = Neox(tmp_path, change=in_epochs(lambda batch: 45 if batch == 32 else 30))
+    result = search(gpu, IN_EPOCHS)
+    assert chosen(result) == (8, False) and not result.unproven
+    assert result.tuning.speedup.estimate == pytest.approx(2652 / 1351, rel=0.01)
+    assert {point.epoch_check_steps for point in result.tuning.points} == {63}
+    checked = verify(RunFolder(tmp_path / "run"), cluster=gpu)
+    assert checked.ok and checked.speedup.estimate == pytest.approx(2652 / 1351, rel=0.01)
+
+
+def test_a_gain_that_ends_once_a_cache_is_full_is_not_exported(search, tmp_path):
+    full = in_epochs(later=lambda batch: {1: 300 / 1652, 8: 1, 32: 1}[batch])
+    result = search(Neox(tmp_path, change=full), IN_EPOCHS)
+    assert chosen(result) == (1, False) and result.verdict.headline.startswith(
+        "Today's point stays"
+    )
+
+
+def test_a_point_without_a_check_of_two_epochs_is_marked_and_does_not_win(search, tmp_path):
+    gpu = Neox(tmp_path, change=in_epochs(lambda _: 30))
+    spent = len(search(gpu, IN_EPOCHS).trials)
+    result = search(gpu, f"{IN_EPOCHS}budget: {{trials: {spent - 1}}}\n", fresh=True)
+    remarks = {one.parameters["batch"]: result.tuning.remark(one) for one in result.tuning.points}
+    assert remarks == {1: "", 8: "first steps only", 32: ""} and chosen(result) == (32, False)
+    assert "batch=8 looks faster, but was timed in its first" in " ".join(result.verdict.details)
+
+
+@pytest.mark.parametrize(
+    ("kind", "batches", "pick"), [("oom", [32], 8), ("network_denied", [1, 8, 32], 32)]
+)
+def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
+    search, tmp_path, kind, batches, pick
+):
+    def fails(spec, result):
+        in_epochs()(spec, result)
+        if spec.steps > 30 and point_of(spec)[0] in batches:
+            result.status, result.failure = "crashed", Failure.of(kind)
+            result.reason = "It ended in step 31."
+
+    result = search(Neox(tmp_path, change=fails), IN_EPOCHS)
+    assert chosen(result) == (pick, False)
+    assert any("did not get through two epochs" in w for w in result.warnings) == (1 in batches)
+
+
+@pytest.mark.parametrize(("steps", "more"), [(3000, ""), (30, "max_steps: 18\n")])
+def test_long_epochs_and_max_steps_keep_the_checks_short(search, tmp_path, steps, more):
+    result = search(Neox(tmp_path, change=in_epochs(steps=steps)), IN_EPOCHS + more)
+    assert result.steps_seen == 18

@@ -7,6 +7,7 @@ Batches queue up during a slow first step, and workers start afresh at an epoch'
 from __future__ import annotations
 
 import contextlib
+import statistics
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -131,7 +132,8 @@ class Loaders:
         seconds = increments([sum(end.waits.values()) for end in ends])
         kind: dict[str, Any] = {"loader_workers": workers, "loader_pins": pins}
         with contextlib.suppress(Exception):  # An endless sampler has no length.
-            kind["epoch_steps"] = len(self._sampler) / (ends[-1].reads - ends[-2].reads)
+            reads = increments([end.reads for end in ends])[1:]
+            kind["epoch_steps"] = len(self._sampler) / statistics.median_low(reads)
         return {**record, **kind, "loader_seconds_per_step": seconds}
 
     def _begin_wait(self, loader: Any, prefix: str) -> Callable[[], float]:

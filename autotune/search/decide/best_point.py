@@ -27,10 +27,13 @@ def pick(points: Points, may_be_shown: Callable[[Tried], bool] = lambda _: False
         gain, slack = points.speedup(tried) or Ratio(estimate=0, low=0, high=0), job.max_slowdown
         is_checked = tried is points.today or any(run.ok for run in tried.repeats)
         least = gain.estimate if may_be_shown(tried) else gain.low / (1 if is_checked else _LUCK)
+        speed = tried.speed if tried.epoch_check_steps else tried.chosen_by
+        if points.lacks_epoch_check(tried) and not may_be_shown(tried):
+            least, speed = 0, None
         options[tried] = Option(
             Change.NONE if tried is points.today else Change.OTHER,
             tried.need.needed_bytes,
-            tried.chosen_by.rate if tried.chosen_by else 0,
+            speed.rate if speed else 0,
             keeps_speed=gain.estimate * (1 + slack) >= 1 and least * (1 + 2 * slack) >= 1,
             is_faster=gain.estimate > 1 + slack and least > 1,
         )

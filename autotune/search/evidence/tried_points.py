@@ -11,7 +11,7 @@ from autotune.jobfile import Job
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.result import Ratio
-from autotune.search.evidence import counted_work, phases, speedup, step_time
+from autotune.search.evidence import counted_work, epochs, phases, speedup, step_time
 from autotune.search.evidence.speedup import Speed
 
 FEWEST_STEPS = 5  # Of a job that ends by itself.
@@ -50,6 +50,7 @@ class Tried:
     speed: Speed | None = None  # The one to report: from the repeats, where there are any.
     # It is the point again, under `recompute:on_demand`. Its need is that with all recomputed.
     on_demand: bool = False
+    epoch_check_steps: int = 0  # If `speed` is from checks of two epochs, their length.
 
 
 def without_keeping(
@@ -77,13 +78,14 @@ class Points:
     def tried(self) -> dict[Parameters, Tried]:
         """The points that have run, in the order of their first runs."""
         surveyed = dict.fromkeys(run.candidate.parameters for run in self._surveys())
-        return {point: self._read(point) for point in surveyed}
+        return {point: self._over_epochs(self._read(point)) for point in surveyed}
 
     @cached_property
     def on_demand(self) -> dict[Parameters, Tried]:
         """The points that have also run under `keeping`."""
         able = filter(self.may_keep, self.tried.values())
-        return {one.point: found for one in able if (found := self._read_on_demand(one))}
+        read = filter(None, map(self._read_on_demand, able))
+        return {one.point: self._over_epochs(one) for one in read}
 
     def may_keep(self, tried: Tried) -> bool:
         """Whether it checkpoints blocks that `keeping` could keep, and does not do so today."""
@@ -120,10 +122,30 @@ class Points:
         costs = (max(step_time.timed(run).aside.values(), default=0) for run in recurring)
         return max(costs, default=None) if all(map(phases.may_recur, whole)) else None
 
+    @cached_property
+    def epoch_check(self) -> tuple[Ending | None, str]:
+        """How today's first check of two epochs ended, if it has had one, and why."""
+        own = self._repeats(self.job.grid.today)
+        return next((self._ending(r) for r in own if epochs.is_check(self.job, r)), (None, ""))
+
     @property
-    def steps_of_a_check(self) -> int:
-        """The most if the job evaluates or saves: only a second time shows what the first paid."""
+    def checks_epochs(self) -> bool:
+        """Whether checks last two epochs. Today's goes first, so no rival is blamed for the job."""
+        return self.epoch_check[0] == "ok"
+
+    @property
+    def owes_epoch_check(self) -> bool:
+        return not self.epoch_check[0] and epochs.are_short(self.job, self.today.surveys[-1])
+
+    def steps_of_a_check(self, point: Parameters) -> int:
+        """Two epochs if they are short, or else enough to see an evaluation or a save recur."""
+        if self.checks_epochs or (point == self.job.grid.today and self.owes_epoch_check):
+            return epochs.steps_of_a_check(self.job, self.tried[point].surveys[-1])
         return self.job.step_limit if any(run.has_phases for run in self.runs) else self.job.steps
+
+    def lacks_epoch_check(self, tried: Tried) -> bool:
+        """Whether its speed is of its first steps, and so does not compare with today's."""
+        return bool(tried.speed and self.today.epoch_check_steps and not tried.epoch_check_steps)
 
     @cached_property
     def batch_parameter(self) -> str | None:
@@ -247,6 +269,23 @@ class Points:
         samples, timed = self.job.grid.samples[usual.point], self._timed(own)
         first, later = Speed(samples, timed[:1], timed), Speed(samples, timed[1:] or timed, timed)
         return replace(tried, chosen_by=first, speed=later)
+
+    def _over_epochs(self, tried: Tried) -> Tried:
+        """Gives a point the speed or the fault that its checks of two epochs showed.
+
+        Today's keeps the speed of its first steps until another point has passed one.
+        """
+        checks = [run for run in tried.repeats if epochs.is_check(self.job, run)]
+        if not (checks and tried.speed and self.checks_epochs):
+            return tried
+        if not (passed := [run for run in checks if self._ending(run)[0] == "ok"]):
+            ending, reason = self._ending(checks[-1])
+            return replace(tried, ending=ending, reason=f"In a longer run: {reason}", speed=None)
+        todays = self._repeats(self.job.grid.today)
+        if all(run in todays for run in self.runs if run.ok and epochs.is_check(self.job, run)):
+            return tried
+        speed = replace(tried.speed, counted=list(map(epochs.timed, passed)))
+        return replace(tried, speed=speed, epoch_check_steps=passed[-1].steps_done)
 
     def _timed(self, runs: list[Observation]) -> list[step_time.Timed]:
         whole = [step_time.timed(r, self.job.steps) for r in runs if self._ending(r)[0] == "ok"]

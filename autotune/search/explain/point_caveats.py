@@ -74,6 +74,8 @@ def warnings(
             )
     if chosen:
         yield from _of_speeds(points, chosen)
+    if fault := points.epoch_check[1]:
+        yield f"Today's point did not get through two epochs in a trial. {fault}"
     if lost_net:
         yield (
             "A faster point would fit with `spill` as a net, but no setting with one passed its "
@@ -86,9 +88,16 @@ def warnings(
         )
 
 
-def uncounted_phases(points: Points, chosen: Tried) -> Iterator[str]:
-    """Says that the speed-up leaves evaluations and saves out, and how to have them counted."""
+def coverage(points: Points, chosen: Tried) -> Iterator[str]:
+    """Says whether the speeds hold evaluations and saves, and else how to have them counted."""
     ours, theirs = chosen.speed, points.today.speed
+    if steps := chosen.epoch_check_steps:
+        held = "its" if any(run.has_phases for run in chosen.repeats) else "no"
+        yield (
+            f"The pick was timed over {steps:,} steps, to cover two epochs, with {held} "
+            "evaluations or saves. So was every point that is not marked `first steps only`."
+        )
+        return
     if chosen is points.today or not (ours and theirs) or points.phase_seconds is not None:
         return
     runs = [run for run in (*chosen.surveys, *points.today.surveys) if run.ok]

@@ -36,6 +36,7 @@ _STILL_COLD = (
     "The pick was slow for about as many samples as today's runs had, as when a cache fills. "
     "Today's point may get faster too, so raise `steps` and search again."
 )
+_FIRST_STEPS_ONLY = "was timed in its first steps only. Raise `budget` and run again to check it."
 _NOTABLE = 0.005  # Of the peak.
 _HIDDEN = 0.05  # Of the step time: a cost outside it that is worth a word.
 _CYCLES = 2.5  # From one stall to the next, that a run needs to show their cost.
@@ -89,10 +90,11 @@ def add(result: SearchResult, findings: Findings, points: Points, found: Finding
             details += on_demand.chosen(points, chosen, result.best)
         else:
             details += [result.verdict.headline if is_in_doubt else _allocator(result, result.best)]
-        details += [*spill.details(found), found.diagnosis.seen.message]
+        details += spill.details(found)
+        details += [found.diagnosis.seen.message] * (not chosen.epoch_check_steps)
     else:
         details.append("These runs were on the CPU, so memory and allocators were not compared.")
-    details += point_caveats.uncounted_phases(points, chosen)
+    details += point_caveats.coverage(points, chosen)
     kind, config = result.verdict.kind, Config(result.best.config)
     if chosen is not points.today and not is_in_doubt:  # Whatever else a longer search may save.
         kind = (
@@ -114,6 +116,8 @@ def _why_unproven(points: Points, chosen: Tried) -> str | None:
         return None
     if not points.is_counted(chosen):
         return _NOT_COUNTED
+    if points.lacks_epoch_check(chosen):
+        return f"The pick {_FIRST_STEPS_ONLY}"
     is_cold = speedup.unended_warm_up(points.today.speed, chosen.speed) > _HIDDEN
     return _STILL_COLD if is_cold else None
 
@@ -146,6 +150,7 @@ def _row(points: Points, tried: Tried, chosen: Tried | None) -> TriedPoint:
         evidence="measured",
         outcome=outcome,
         reason=reason,
+        epoch_check_steps=tried.epoch_check_steps,
         runs=len(tried.surveys) + len(tried.repeats),
         step_seconds=speed.step_seconds if speed else None,
         samples_per_second=speed.rate if speed else None,
@@ -225,7 +230,9 @@ def _close_calls(points: Points, chosen: Tried) -> Iterator[str]:
         gain, what = speedup.over(rival.speed, ours), _label(rival, names)
         looks_faster = gain.estimate > 1 + points.job.max_slowdown and points.job.goal == "speed"
         slower = speedup.phase_cost(rival.speed, ours) - speedup.phase_cost(ours, rival.speed)
-        if looks_faster and slower * rival.speed.rate > _HIDDEN:
+        if points.lacks_epoch_check(rival):
+            yield from [f"{what} looks faster, but {_FIRST_STEPS_ONLY}"] * looks_faster
+        elif looks_faster and slower * rival.speed.rate > _HIDDEN:
             yield f"{what} has faster steps, but its evaluations or saves take longer."
         elif looks_faster and speedup.unended_warm_up(ours, rival.speed) > _HIDDEN:
             yield f"{what} has faster steps, but the pick may still be warming up: raise `steps`."

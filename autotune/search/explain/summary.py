@@ -62,6 +62,7 @@ def summarise(findings: Findings) -> tuple[SearchResult, list[Trace]]:
         result.verdict.details += [*notes, *on_demand.may_help(result, runs, limit)]
         timed = chosen.surveys if chosen and chosen.on_demand else runs
         counts_phases = tried is not None and tried.phase_seconds is not None
+        counts_phases |= bool(chosen and chosen.epoch_check_steps)
         result.time_use = time_use.time_use(timed, counts_phases)
         result.verdict.details += time_use.details(result.time_use, bool(job.gpus), session.runs())
     result.warnings += applying.warnings(job, result.apply)

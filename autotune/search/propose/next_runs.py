@@ -140,7 +140,7 @@ class NextRuns:
         if not any(run.ok and run.exported_script == script for run in settings.runs):
             steps = min(math.ceil(job.steps * _FINAL_STEPS_FACTOR), job.step_limit)
             if self._findings.has_points:
-                steps = max(steps, self._findings.points().steps_of_a_check)
+                steps = max(steps, self._findings.points().steps_of_a_check(winner.parameters))
             return [[Order("final", (winner,), steps, exported_script=script)]]
         for baseline in settings.references[:1] if winner in settings.faults.suspects else ():
             if not any(run.candidates == (baseline,) for run in settings.timed):

@@ -8,6 +8,7 @@ from autotune.model.candidate import Candidate, Parameters
 from autotune.model.points import label
 from autotune.model.result import Purpose
 from autotune.search.decide.best_point import fitting, pick
+from autotune.search.evidence import epochs
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.propose.expected_gain import ExpectedGain, hoped_rate
 from autotune.search.propose.orders import Batches, Order
@@ -54,6 +55,8 @@ class PointRuns:
             return [[self._order("repeat", points, keeper.point, on_demand=True)]]
         if (rival := _slowed_by_recording(points)) and runs_left > _FOR_A_NEW_POINT:
             return [[self._order("repeat", points, rival.point)]]
+        if hope not in (None, points.today) and points.owes_epoch_check and runs_left > 1:
+            return [[self._order("repeat", points, job.grid.today)]]
         if not hope or hope is pick(points):
             return []
         # A close call against today's point. Each side runs in turn, on one GPU.
@@ -76,8 +79,8 @@ class PointRuns:
                 self._order("repeat", points, one.point, one.on_demand)
                 for one in (points.today, chosen)
                 if len(one.repeats) < _MOST_RUNS and not any(run.ran_out for run in one.repeats)
-                if sum(run.ok for run in one.repeats) < rounds
-                if one is points.today or rounds > 1 or not self._job.gpus
+                if _checks_passed(points, one) < rounds
+                if one is points.today or one.repeats or rounds > 1 or not self._job.gpus
             ]
             if owed:
                 return [owed] * (len(owed) <= runs_left)
@@ -94,8 +97,15 @@ class PointRuns:
         parts = "today's point" * is_today, label(point, self._job.grid.choices)
         what = ", ".join(filter(None, (*parts, "recomputing on demand" * on_demand)))
         what = f"Measuring {what}" if point not in known else f"Repeating {what}"
-        steps = points.steps_of_a_check if purpose == "repeat" else self._job.steps
+        steps = points.steps_of_a_check(point) if purpose == "repeat" else self._job.steps
+        what += " for two epochs" * (steps > self._job.step_limit)
         return Order(purpose, (Candidate(config, point),), steps, what)
+
+
+def _checks_passed(points: Points, tried: Tried) -> int:
+    """Its repeats that worked. Once today's point has run for two epochs, only those that did."""
+    worked = (run for run in tried.repeats if run.ok)
+    return sum(not points.checks_epochs or epochs.is_check(points.job, run) for run in worked)
 
 
 def _may_be_repeated(points: Points, tried: Tried) -> bool:

@@ -1,0 +1,40 @@
+"""Checks of two epochs, which show what a job's first steps cannot.
+
+An epoch's end may bring an evaluation, a save or fresh workers, and the next epoch a full cache.
+"""
+
+import math
+
+from autotune.jobfile import Job
+from autotune.model.journal import Observation
+from autotune.search.evidence import phases, step_time
+
+_SHARE_OF_TIME = 0.1  # Of `budget.time`, that the steps of today's check may take.
+_STEPS_BEYOND = 3  # The second epoch's end counts in the step that follows it.
+
+
+def are_short(job: Job, survey: Observation) -> bool:
+    """Whether two epochs outlast the usual check, and the job file leaves room for them."""
+    if job.max_steps or not survey.ok or survey.steps_done < survey.steps:
+        return False
+    steps, seconds = _steps_of_two(survey), step_time.timed(survey).step_seconds
+    return job.step_limit < steps <= _SHARE_OF_TIME * job.budget.time / seconds
+
+
+def steps_of_a_check(job: Job, survey: Observation) -> int:
+    return max(_steps_of_two(survey), job.step_limit + 1)
+
+
+def is_check(job: Job, run: Observation) -> bool:
+    return run.purpose in ("repeat", "final") and run.steps > job.step_limit and not job.max_steps
+
+
+def timed(check: Observation) -> step_time.Timed:
+    """All of its steps after warm-up, with the evaluations and saves."""
+    whole = step_time.timed(check)
+    return whole.with_phases() if phases.may_recur(check) else whole
+
+
+def _steps_of_two(run: Observation) -> int:
+    steps = max((rank.epoch_steps or 0 for rank in run.result.ranks), default=0)
+    return 2 * math.ceil(steps) + _STEPS_BEYOND
