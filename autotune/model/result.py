@@ -1,5 +1,6 @@
 """The content of result.json. The terminal, the report and MLflow only read it."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, Field
 
 FORMAT = 1
 CONFIDENCE = 0.98  # Of each interval. A search looks several times, so 95% would err too often.
+_NOTABLY = 1.02
 
 Evidence = Literal["measured", "predicted"]
 Purpose = Literal["record", "rehearse", "survey", "repeat", "confirm", "inspect", "final"]
@@ -72,6 +74,13 @@ class Judged(BaseModel):
     allocator_share: float | None = None  # Of step time, in the second half of the steps.
     peak_card_used_bytes: int | None = None
     runs_to_settle: int | None = None  # More runs of the job that would settle `undecided`.
+
+    @property
+    def peaks_later(self) -> bool:
+        """Whether a longer run reserved notably more than the steps that settings compare by."""
+        return (self.highest_reserved_bytes or 0) > _NOTABLY * (
+            self.peak_reserved_bytes or math.inf
+        )
 
 
 class Baselines(BaseModel):

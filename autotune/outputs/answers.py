@@ -47,7 +47,10 @@ def gain(result: SearchResult) -> str:
 
 def _peak(one: Judged) -> str:
     host = one.peak_spilled_bytes and f", and {format_size(one.peak_spilled_bytes)} on the host"
-    return f"{format_size(one.peak_reserved_bytes or 0)} ({one.evidence}{host or ''})"
+    later = (
+        f", and {format_size(one.highest_reserved_bytes or 0)} in a longer run" * one.peaks_later
+    )
+    return f"{format_size(one.peak_reserved_bytes or 0)} ({one.evidence}{host or ''}{later})"
 
 
 def certainty(result: SearchResult) -> str:

@@ -136,7 +136,8 @@ class Findings:
         checks = (r for r in later if r.ok and r.purpose in ("final", "repeat"))
         peaks = (one.peak_requested_bytes for one in checks if one.recomputed_share is None)
         longer = max(peaks, default=0) - run.peak_requested_bytes if not need.netted_bytes else 0
-        return need._replace(headroom_bytes=max(need.headroom_bytes, longer))
+        is_short = longer > need.headroom_bytes
+        return need._replace(headroom_bytes=longer, is_seen=True) if is_short else need
 
     def _screen(self, point: Parameters, spill: int) -> tuple[Recorded, Diagnosis, Screen]:
         session, job = self.session, self.job

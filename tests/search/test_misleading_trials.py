@@ -1,9 +1,10 @@
 """Searches on a made-up GPU, of jobs whose short trials differ from a long run."""
 
 import pytest
-from stand_in_points import IN_24_GIB, JOB, SPACE, Neox, chosen, point_of
+from stand_in_points import GIB, IN_24_GIB, JOB, SPACE, Neox, chosen, point_of
 
 from autotune.model.failure import Failure
+from autotune.outputs import answers
 from autotune.search.store.folder import RunFolder
 from autotune.search.verifying import verify
 
@@ -158,3 +159,16 @@ def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
 def test_long_epochs_and_max_steps_keep_the_checks_short(search, tmp_path, steps, more):
     result = search(Neox(tmp_path, change=in_epochs(steps=steps)), IN_EPOCHS + more)
     assert result.steps_seen == 18
+
+
+def test_the_peak_of_an_evaluation_stands_beside_that_of_the_first_steps(search, tmp_path):
+    def gathers(spec, result):
+        in_epochs()(spec, result)
+        result.ranks[0].peak_requested_bytes += 5 * GIB * (spec.steps > 30)
+        result.ranks[0].peak_reserved_bytes += 5 * GIB * (spec.steps > 30)
+
+    result = search(Neox(tmp_path, change=gathers), IN_EPOCHS)
+    assert "A longer run needed 5.00 GiB more than its first 12" in " ".join(result.verdict.details)
+    assert answers.gain(result).count("GiB in a longer run") == 2
+    needs = {one.parameters["batch"]: one.needed_bytes / GIB for one in result.tuning.points}
+    assert needs[1] > 13.24 + 5 and needs[32] > 44.36 + 5

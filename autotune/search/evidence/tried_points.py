@@ -30,6 +30,7 @@ class Need(NamedTuple):
     headroom_bytes: int = 0
     netted_bytes: int = 0  # What a rare step needs beyond both, and `spill` would take.
     may_fit: bool = False  # It ran out, but another setting may do.
+    is_seen: bool = False  # The headroom is no estimate: a later run needed it.
 
     @property
     def needed_bytes(self) -> int:

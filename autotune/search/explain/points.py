@@ -159,6 +159,8 @@ def _row(points: Points, tried: Tried, chosen: Tried | None) -> TriedPoint:
     if speed and run.peak_reserved_bytes:
         row.peak_requested_bytes = run.peak_requested_bytes or None
         row.peak_reserved_bytes = run.peak_reserved_bytes
+        alike = (one for one in (run, *tried.repeats) if one.ok and one.candidate == run.candidate)
+        row.highest_reserved_bytes = max(one.peak_reserved_bytes for one in alike)
         row.peak_spilled_bytes = run.peak_spilled_bytes
         held_bytes = run.peak_reserved_bytes + run.peak_spilled_bytes
         row.efficiency = run.peak_requested_bytes / held_bytes or None
@@ -260,7 +262,12 @@ def _training(points: Points, chosen: Tried) -> Iterator[str]:
 
 
 def _headroom(points: Points, chosen: Tried) -> str:
-    peak, room, netted, _ = chosen.need
+    peak, room, netted, *_ = chosen.need
+    if chosen.need.is_seen and room >= _NOTABLE * peak:
+        return (
+            f"A longer run needed {format_size(room)} more than its first {points.job.steps} steps "
+            "did, so it was chosen with that much headroom."
+        )
     if points.job.headroom:
         return f"It was chosen with {format_size(room)} of headroom, as the job file asks."
     if needs_net(points, chosen):
@@ -285,7 +292,7 @@ def _headroom(points: Points, chosen: Tried) -> str:
 def _allocator(result: SearchResult, best: Judged) -> str:
     size, rival = best.peak_reserved_bytes or 0, result.baselines.expandable
     text = f"Its allocator is {name(best.config)}, with {format_size(size)} reserved"
-    text += f" ({best.evidence})."
+    text += f" ({best.evidence}){' in its first steps' * best.peaks_later}."
     if best.config != EXPANDABLE and rival.outcome == "oom":
         text += " It does not fit under expandable segments."
     elif best.config != EXPANDABLE and rival.peak_reserved_bytes:
