@@ -73,7 +73,7 @@ def replay(
     """Replays on a card of `capacity_bytes`, or an unlimited one. Releases the GIL.
 
     `prices` replaces built-in prices of driver calls, in microseconds. A memory fraction in
-    `config` is a share of the trace's card, where it names one, and the lower limit holds.
+    `config` is a share of that card, or else of the trace's.
     """
     check_replayable(config)
     price_list = [native.Price(name.encode(), price) for name, price in (prices or {}).items()]
@@ -88,7 +88,7 @@ def replay(
     if config.bundled:
         request.bundled_config = config.text.encode()
     else:
-        request.native = _native_options(config, trace, trace.card_bytes or capacity_bytes)
+        request.native = _native_options(config, trace, capacity_bytes or trace.card_bytes)
 
     started = time.perf_counter()
     result = native.run(trace.handle, request)
@@ -122,9 +122,9 @@ def replay_in_full(
     result = replay(trace, config, capacity_bytes, prices)
     if not result.oom:
         return result
-    if capacity_bytes is None or (uncapped := replay(trace, config)).oom:
+    if capacity_bytes is None:
         return replace(result, missing_bytes=None)  # Its own memory fraction stops it.
-    missing_bytes = _bisect_capacity(trace, config, uncapped) - capacity_bytes
+    missing_bytes = smallest_capacity(trace, config) - capacity_bytes
     return replace(result, missing_bytes=max(missing_bytes, _GRANULARITY_BYTES))
 
 
@@ -133,15 +133,12 @@ def smallest_capacity(trace: Trace, config: Config) -> int:
 
     Found by bisection. Allocators are not monotonic, so a still smaller card may happen to work.
     """
-    return _bisect_capacity(trace, config, replay(trace, config))
 
-
-def _bisect_capacity(trace: Trace, config: Config, uncapped: ReplayResult) -> int:
     def fits(units: int) -> bool:
         return not replay(trace, config, units * _GRANULARITY_BYTES).oom
 
     too_small = max(0, trace.peak_requested_bytes - config.spill_bytes - 1) // _GRANULARITY_BYTES
-    enough = -(-uncapped.peak_reserved_bytes // _GRANULARITY_BYTES)
+    enough = -(-replay(trace, config, UNLIMITED).peak_reserved_bytes // _GRANULARITY_BYTES)
     while not fits(enough):  # The configuration keeps a share of the card free.
         if enough > 1 << 30:
             raise BadInput(f"`{config}` leaves no room on any card")

@@ -85,13 +85,21 @@ def _check_patched(command: str | list[str], start: Path, needs: Needs) -> None:
                 short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
                 raise BadInput(
                     f"The result's patch has not been applied: {short} must have {_listed(wrong)}. "
-                    "Run `git apply RUN_FOLDER/best.patch` in the job's folder, or make that edit."
+                    "Run `git apply RUN_FOLDER/best.patch` in {_root(path, name, needs)}, or make "
+                    "that edit."
                 )
+
+
+def _root(path: Path, name: str, needs: Needs) -> str:
+    """Where the patch applies. That may lie above the job's folder, and the project may move."""
+    real = str(path.resolve())
+    return real.removesuffix(f"/{name}") if real.endswith(f"/{name}") else needs.folder
 
 
 def _named(name: str, command: str | list[str], start: Path, needs: Needs) -> list[Path]:
     """The command's files that stand for the result's file `name`: by path, or else by a key."""
-    paths = [path for path in commands.settings_files(command, start) if path.is_file()]
+    lines = command, *commands.shell_scripts(command, start).values()
+    paths = [one for line in lines for one in commands.settings_files(line, start) if one.is_file()]
     if same := [path for path in paths if str(path).endswith(f"/{name}")]:
         return same
     found = []

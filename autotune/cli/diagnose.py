@@ -50,7 +50,9 @@ def diagnose(
         raise BadInput(f"--report takes one input, and {len(inputs)} were given.")
     if report and report.resolve() == inputs[0].resolve():
         raise BadInput(f"--report {report}: that is the input. Name a file to write.")
-    page = report and replaceable(report, "(?i)<!doctype html", "an earlier page")
+    page = report and replaceable(
+        report, "(?s)<!doctype html.*<title>Autotune: diagnosis", "an earlier page"
+    )
     reader = Reader(parse_capacity(capacity), device, prices.load(), with_timelines=bool(report))
     if Path("-") in inputs and sys.stdin and sys.stdin.isatty():
         say("Paste the error, then press Enter and Ctrl-D.")

@@ -40,6 +40,8 @@ def export(
         say(f"The result also changes the job's settings: apply its {apply.patch}.")
     if changed := {name: apply.parameters[name] for name in apply.needs.command}:
         say(f"The variables are not the whole result: your command must use {spell(changed)}.")
+    if apply.needs.env:
+        say(f"Besides these variables, the job's environment must have {spell(apply.needs.env)}.")
     if form == BUNDLE and out:
         if problem := bundle.write(out, apply.variables, apply.parameters):
             say(

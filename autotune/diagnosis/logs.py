@@ -11,8 +11,12 @@ from autotune.runtime.watch import cause
 _BEFORE, _AFTER = 40_000, 8_000  # Characters: a deep traceback, and a list of many processes.
 _WINDOWS = 8
 _LONGEST_EPILOGUE = 50_000  # Characters that launchers and other ranks write after a crash.
-# Torchrun kills the ranks that hang after one has failed, which says nothing of the host's memory.
-_TORCHRUN_KILLS, _TORCHRUN_SAW_A_KILL = "forcefully exiting via", "failed (exitcode: -9)"
+# Launchers kill the ranks that hang after one has failed, which says nothing of the host's memory.
+# Each row has a launcher's words for that, and for a first rank that was itself killed.
+_CLEAN_UPS = (
+    ("forcefully exiting via", "failed (exitcode: -9)"),  # torchrun
+    ("Forcefully terminating all other processes", "terminated with code -9"),  # Lightning
+)
 # A wrapped line cuts some of these in two, but hardly all.
 _ANCHORS = (
     "ried to allocate",
@@ -91,8 +95,8 @@ def last_crash(pieces: Iterable[str]) -> Crash | None:
             setting = _EXPANDABLE.search(text, start)
             is_expandable |= setting is not None and setting.start() < end
             lacks_expandable |= _NO_EXPANDABLE in text
-    is_cleanup = with_figures and _TORCHRUN_KILLS in fatal and _TORCHRUN_SAW_A_KILL not in fatal
-    if fatal and not is_cleanup:
+    is_clean_up = any(kills in fatal and killed not in fatal for kills, killed in _CLEAN_UPS)
+    if fatal and not (with_figures and is_clean_up):
         return _without_figures(fatal)
     crashes = [crash for window in [bare, *with_figures] for crash in _crashes(window)]
     if not crashes:

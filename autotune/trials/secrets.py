@@ -18,14 +18,14 @@ HIDDEN = "[redacted]"
 
 # Names are matched in snake case. Behind these, any value is a secret.
 _SURE_NAME = re.compile(
-    r"(pass(word|wd|phrase)|secret|credentials?|webhook|cookie|dsn|_pwd|_pat|^token"
+    r"(pass(word|wd|phrase)|secret|credentials?|webhook|cookie|dsn|_pwd?|_pat|^token|bearer"
     r"|(^|db|sql|redis|smtp|proxy|user|admin)_?pass"
     r"|(api|access|secret|private|auth|bearer|refresh|license|account|encryption|hf|hub|huggingface"
     r"|wandb|comet|neptune|tracking|openai|anthropic|kaggle|gh|github|gitlab|slack)_?(key|token)"
     r"|(session|bot)_token)$"
 )
 # Behind these, such as `pad_token` and `sort_key`, only a value that looks generated is.
-_HINT = "key|token|secret|pass|pwd|pat|auth|credential|webhook|cookie|dsn|login|sig"
+_HINT = "key|token|secret|pass|pw|pwd|pat|auth|bearer|credential|webhook|cookie|dsn|login|sig"
 _LIKELY_NAME = re.compile(
     rf"(key|token|secret|password|(^|_)({_HINT}|relogin|signature|authorization))s?\d*(_|$)"
 )
@@ -35,6 +35,7 @@ _GENERATED = re.compile(
     r"|[\da-f]{8}(-[\da-f]{4}){3})\S*",
     re.IGNORECASE,
 )
+_KEY_LIKE = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*+\d++[A-Za-z]++\d)[A-Za-z\d]{16,}")
 # A switch, a count, a variable, a placeholder, a tokenizer's token or a file.
 _NO_SECRET = re.compile(
     r"(?i:true|false|none|null|yes|no|on|off|\d{0,3})|[${]\w+|(\$[{(A-Z]|\$\w+/|`|~/|\.\.?/).*"
@@ -48,7 +49,7 @@ _VALUE = r"""(?:(?P<mark>\\?["'])(?P<quoted>.*?)(?P=mark)|(?P<bare>[^\s"'`\\,;&|
 _JOINT = r"""\\?["']?(?::[-=]| ?[=:] ?)|[ \t]++(?:\.{2,}+|[|│┃])[ \t]++|[ \t]++(?!-)"""
 _NAMED = re.compile(rf"{_NAME}(?=(?P<joint>{_JOINT}){_VALUE})")
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*?)(?=,[\w.]+=|\Z)", re.DOTALL)
-_LOGIN = re.compile(r"[\w@-]+:(?![$/])(.{4,})")
+_LOGIN = re.compile(r"(?:-u|--user|--auth)=[\w@-]+:(?![$/])(.{4,})")
 _SHAPES = {
     "PASSWORD": r"://[^\s/:@]{0,256}:([^\s/]{1,1024})@",
     "LOGIN": r"""(?i)(?:auth|credentials?)\W{0,4}\(["'][^"']{1,256}["'], ?["']([^"']{4,256})""",
@@ -87,8 +88,8 @@ def log_redactor(
 ) -> Callable[[str], str]:
     """Returns a function that hides secrets in a trial's output, which may come a line at a time.
 
-    The long values of `job_env` are hidden whatever their names. `settings` is the text of the
-    job's settings files.
+    The long values of `job_env` are hidden whatever their names, and so is all that looks generated
+    in `settings`, the text of the job's settings files.
     """
     line = command if isinstance(command, str) else shlex.join(command)
     values = {found.value for found in _in_command(line, {})}
@@ -96,7 +97,9 @@ def log_redactor(
     doubtful = [v for name, v in job_env.items() if name not in ALLOCATOR_VARIABLES]
     doubtful += [v for name, v in base_env.items() if _may_be_secret(name, v)]
     doubtful += [part for value in (*values, *doubtful) for part in value.splitlines()]
+    doubtful += _KEY_LIKE.findall(settings)
     values |= {value for value in doubtful if len(value) >= LONG_VALUE}
+    keys = " ".join(filter(_KEY_LIKE.search, values))
     spellings = {
         form: ""
         for value in values
@@ -104,7 +107,9 @@ def log_redactor(
         if len(value) >= _SHORTEST_SECRET
     }
     return lambda text: _replace(
-        text, [*_in_text(text), *_occurrences(text, spellings)], lambda _: HIDDEN
+        text,
+        [*_in_text(text), *_occurrences(text, spellings), *_pieces(text, keys)],
+        lambda _: HIDDEN,
     )
 
 
@@ -201,11 +206,15 @@ def _in_word(before: str, word: str) -> Iterator[_Found]:
     is_script = re.fullmatch(r"-[a-z]*c|eval", before) and " " in word
     if (match := _ASSIGNMENT.match(word)) and not is_script and _is_secret(match[1], match[2]):
         yield _Found(*match.span(2), match[1], match[2])
-    elif re.fullmatch(r"[\w.-]+", before) and word[:2] != "--" and (is_option or not match):
-        if _is_secret(before, word, is_option):
-            yield _Found(0, len(word), before, word)
-        elif before in ("-u", "--user", "--auth") and (match := _LOGIN.fullmatch(word)):
-            yield _Found(*match.span(1), "PASSWORD", match[1])
+    elif (
+        re.fullmatch(r"[\w.-]+", before)
+        and word[:2] != "--"
+        and (is_option or not match)
+        and _is_secret(before, word, is_option)
+    ):
+        yield _Found(0, len(word), before, word)
+    if login := _LOGIN.fullmatch(f"{before}={word}" if is_option and word[:1] != "-" else word):
+        yield _Found(len(word) - len(login[1]), len(word), "PASSWORD", login[1])
     yield from _in_text(word)
 
 
@@ -246,6 +255,13 @@ def _occurrences(text: str, names: Mapping[str, str]) -> Iterator[_Found]:
         pattern = re.escape(value)
         pattern = pattern if len(value) >= LONG_VALUE else rf"(?<!\w){pattern}(?!\w)"
         yield from (_Found(*m.span(), names[value], value) for m in re.finditer(pattern, text))
+
+
+def _pieces(text: str, keys: str) -> Iterator[_Found]:
+    """Finds parts of `keys` in `text`, as a console leaves them when it wraps or cuts a line."""
+    for match in re.finditer(rf"[A-Za-z\d]{{{LONG_VALUE},}}", text if keys else ""):
+        if match[0] in keys and not (match[0].islower() and match[0].isalpha()):
+            yield _Found(*match.span(), "", match[0])
 
 
 def _replace(text: str, secrets: Iterable[_Found], stand_in: Callable[[_Found], str]) -> str:

@@ -1,6 +1,7 @@
 import json
 import shlex
 import subprocess
+import textwrap
 import time
 
 import pytest
@@ -66,6 +67,9 @@ def words_of(line, **variables):
         ("-H 'Authorization: Bearer @@'", "hunter"),
         ("-H 'X-Api-Key: @@'", "hunter2-a"),
         ("curl -u me:@@", "hunter2"),
+        ("--auth=me:@@", "hunter2"),
+        ("--bearer @@", KEY),
+        ("--smtp-pw @@", "hunter2"),
         ("@@", "hf_" + "aB" * 17),
         ("--with=@@", "sk-proj-" + "aB3" * 12),
         ("# it's --api_key @@\n", "hunter2"),
@@ -152,6 +156,13 @@ def test_a_long_line_takes_no_long_time(piece):
     start = time.process_time()
     redact(piece * 2_000)
     assert time.process_time() - start < 2
+
+
+def test_a_log_hides_a_wrapped_key_and_the_listed_keys_of_a_settings_file():
+    key, listed = "sk-proj-" + "".join(f"aB{n}x" for n in range(27)), "Zq33AbCdEf0123456789AbCd"
+    hide = log_redactor("t", {}, {"OPENAI_API_KEY": key}, f"model: resnet50\nkeys:\n- {listed}\n")
+    lines = [*textwrap.wrap(key, 48), repr([listed]), "resnet50"]
+    assert [hide(line) for line in lines] == [*[HIDDEN] * 3, f"['{HIDDEN}']", "resnet50"]
 
 
 def test_a_trial_keeps_the_secrets_of_its_variables(tmp_path, monkeypatch):

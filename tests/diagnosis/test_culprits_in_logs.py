@@ -393,9 +393,17 @@ def test_of_chained_errors_the_first_counts(diagnose, link):
     assert diagnose(f"{traceback([MAIN], 'KeyError: 1')}\n{link}\n\n{first}") == diagnose(first)
 
 
-def test_torchruns_kill_of_a_hanging_rank_is_not_the_hosts_memory(diagnose):
-    log = error("1.00 GiB") + "\nUnable to shutdown process 8 via 15, forcefully exiting via 9\n"
-    log += "failed (exitcode: {}) local_rank: 0\n  exitcode  : -9 (pid: 8)\n"
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Unable to shutdown process 8 via 15, forcefully exiting via 9\n"
+        "failed (exitcode: {}) local_rank: 0\n  exitcode  : -9 (pid: 8)",
+        "[rank: 1] Child process with PID 8 terminated with code {}. "
+        "Forcefully terminating all other processes to avoid zombies\nKilled",
+    ],
+)
+def test_a_launchers_kill_of_a_hanging_rank_is_not_the_hosts_memory(diagnose, ending):
+    log = f"{error('1.00 GiB')}\n{ending}\n"
     assert kinds(diagnose(log.format(1))) == ["card_full"]
     assert kinds(diagnose(log.format(-9))) == ["host_memory"]
 

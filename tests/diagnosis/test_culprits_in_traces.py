@@ -209,6 +209,10 @@ def test_the_page_of_a_log_has_none_of_its_secrets(tmp_path):
     page = (tmp_path / "page").read_text()
     assert "a.py:1 main" in page
     assert "secret" not in page
+    assert run(tmp_path / "log", "--report", tmp_path / "page").exit_code == 0
+    (tmp_path / "page").write_text(mine := "<!doctype html><title>Mine</title>")
+    assert run(tmp_path / "log", "--report", tmp_path / "page").exit_code
+    assert (tmp_path / "page").read_text() == mine
 
 
 def test_the_page_in_a_browser_keeps_text_as_text(tmp_path):

@@ -10,7 +10,7 @@ from made_traces import GIB, MIB, RECORDED, Job
 
 from autotune import configs, traces
 from autotune.errors import BadInput
-from autotune.replay import USUAL_CONFIGS, replay, smallest_capacity
+from autotune.replay import USUAL_CONFIGS, replay, replay_in_full, smallest_capacity
 
 REPLAYED = (*USUAL_CONFIGS, "backend:pool")
 
@@ -72,6 +72,13 @@ def test_garbage_is_collected_only_under_a_memory_fraction(rising):
     assert run(rising, half).retries > 0
     both = run(rising, f"{collect},{half}")
     assert (both.retries, both.peak_reserved_bytes) == (0, 190 * MIB)
+
+
+def test_a_memory_fraction_is_a_share_of_the_card_that_is_asked_about(rising):
+    tenth = configs.parse("per_process_memory_fraction:0.1")
+    assert replay(rising, tenth).oom and not replay(rising, tenth, 2 * GIB).oom
+    missing_bytes = replay_in_full(rising, tenth, GIB, None).missing_bytes
+    assert missing_bytes == pytest.approx(1900 * MIB - GIB, abs=4 * MIB)
 
 
 def test_oversize_blocks_are_released_before_a_flush(tmp_path):

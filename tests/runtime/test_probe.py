@@ -172,3 +172,14 @@ for step in itertools.count(1):
     assert 5 <= len(rank.losses) == len(rank.step_seconds) < 5000
     assert list(result.sources) == ["helper.py", "train.py"]
     assert result.started_at < result.ended_at
+
+
+def test_settings_above_the_jobs_folder_and_a_file_of_arguments_are_its_sources(tmp_path):
+    (job := tmp_path / "repository/job").mkdir(parents=True)
+    names = ["../../near.yaml", "../.git", "../base.yaml", "../../far.yaml", "args.txt"]
+    for name in names:
+        (job / name).touch()
+    opened = [names[0], *(str((job / name).resolve()) for name in names[2:4])]
+    script = f"import sys; sys.argv.append('@args.txt')\n{SETUP}\nfor name in {opened}: open(name)"
+    sources = run_script(job, script, steps=1).sources
+    assert list(sources) == ["../../near.yaml", "../base.yaml", "args.txt", "train.py"]

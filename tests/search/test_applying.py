@@ -80,6 +80,21 @@ def test_the_stored_line_patches_the_file_and_runs_the_job(result, tmp_path):
     assert "60% of a step is spent waiting for the data loader" in " ".join(result.verdict.details)
 
 
+def test_the_next_line_stops_or_finds_its_key_in_a_file_that_was_edited(result, trace, tmp_path):
+    block = "".join(f"  {key}: 2\n" for key in ("a", "b", "c", "batch", "d", "e", "f"))
+    settings = f"eval:\n{block}train:\n{block}"
+    Path("sft.yaml").write_text(settings)
+    text = JOB.replace('{batch: "', '{train.batch: "').replace("command: ", "command: true; ")
+    Path("job.yaml").write_text(text.replace(" $WORKERS $MODE", "").replace("env:", "#"))
+    found = run_search(jobfile.load("job.yaml"), Path("run"), cluster=cpu(trace), followers=())
+    line = ["bash", "-c", found.apply.commands[0]]
+    Path("sft.yaml").write_text("#\n" * 8 + settings)
+    assert subprocess.check_output(line, text=True) == "1 a#1 2\n"
+    assert Path("sft.yaml").read_text().endswith(f"{block}train:\n{block.replace('h: 2', 'h: 8')}")
+    Path("sft.yaml").write_text(settings.replace("d: 2", "d: 3"))
+    assert not subprocess.run(line, capture_output=True).stdout
+
+
 @pytest.mark.parametrize("source", ["run", "run/best.env", "run/best.sh"])
 def test_a_part_of_a_result_is_refused(result, autotune_run, source, monkeypatch):
     whole = ["echo", "{accumulate}", "{other}", "{note}"]
@@ -108,7 +123,9 @@ def test_the_patch_is_looked_for_in_the_file_that_the_command_reads(result, auto
     shutil.copytree(job, job / "copy", ignore=shutil.ignore_patterns("run"))
     shutil.copy("sft.yaml", "old.yaml")
     subprocess.run(["git", "apply", "run/best.patch"], check=True)
-    for line in ("echo copy/sft.yaml", "echo --config=old.yaml", "cd copy; echo", "echo copy/t.py"):
+    Path("go.sh").write_text("echo old.yaml")
+    elsewhere = ("cd copy; echo", "echo copy/t.py", "sh go.sh")
+    for line in ("echo copy/sft.yaml", "echo --config=old.yaml", *elsewhere):
         with pytest.raises(BadInput, match=r"applied: (copy/sft|old)\.yaml must have batch=8"):
             autotune_run("run", "sh", "-c", f"{line} {whole}")
     assert autotune_run("run", "sh", "-c", f"echo old.yaml sft.yaml {whole}").endswith("1 2")
@@ -205,6 +222,7 @@ def test_an_export_says_which_values_only_the_command_can_carry(result, capsys):
     export("run", out=Path("-"))
     printed = capsys.readouterr()
     assert "your command must use accumulate=1, other=2" in printed.err
+    assert "the job's environment must have WORKERS=8" in printed.err
     assert "AUTOTUNE_PARAMETER_batch=8" in printed.out
 
 

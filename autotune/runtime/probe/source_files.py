@@ -17,7 +17,10 @@ from typing import Any
 from autotune.runtime.patching import call_before
 
 _GENERATED = ("torch.", "_remote_module_", "transformers_modules")
-_SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".py")
+_SETTINGS = (
+    *(".yaml", ".yml", ".json", ".jsonnet", ".libsonnet", ".toml"),
+    *(".ini", ".cfg", ".conf", ".gin", ".env", ".py"),
+)
 _MOST_OPENED, _MOST_BYTES = 200, 1 << 20  # Beyond these, they are data.
 _STARTED_AT = time.time()
 
@@ -35,6 +38,12 @@ def own_modules() -> list[str]:
     return list(map(os.path.abspath, own))
 
 
+def _project(folder: Path) -> Path:
+    """The repository that holds `folder`, or else that folder. A home folder has caches too."""
+    above = (one for one in (folder, *folder.parents) if str(one) != os.environ.get("HOME"))
+    return next((one for one in above if os.path.lexists(one / ".git")), folder)
+
+
 class OpenedSettings:
     """Takes the place of `open`, and notes the settings files that the job names or opens.
 
@@ -43,9 +52,10 @@ class OpenedSettings:
 
     def __init__(self) -> None:
         functools.update_wrapper(self, io.open)
-        self._open, self._folder = io.open, f"{Path.cwd()}/"
+        self._open, self._project = io.open, f"{_project(Path.cwd())}/"
         named = (str(word).rpartition("=")[2] for word in sys.argv[1:])
         self.names = {os.path.abspath(name) for name in named if name.endswith(_SETTINGS)}
+        self.names |= {os.path.abspath(w[1:]) for w in map(str, sys.argv[1:]) if w[:1] == "@"}
         self.read_first: dict[str, bool] = {}  # Whether each was read before it was written.
         builtins.open = io.open = self
         # Code that is loaded by its path may never become a module.
@@ -64,7 +74,8 @@ class OpenedSettings:
         name = os.fsdecode(path) if isinstance(path, (str, bytes, os.PathLike)) else ""
         if name.endswith(_SETTINGS) and len(self.names) < _MOST_OPENED:
             path = os.path.abspath(name)
-            is_own = path.startswith(self._folder) and "-packages/" not in path
+            is_near = path.startswith(self._project) or not Path(name).is_absolute()
+            is_own = is_near and "-packages/" not in path
             if is_own and Path(path).is_file() and Path(path).stat().st_size <= _MOST_BYTES:
                 self.names.add(path)
                 self.read_first.setdefault(path, opened is None or not opened.writable())

@@ -1,6 +1,8 @@
 """The export, the patch of the job's settings files, and the lines that run the job with both."""
 
+import itertools
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +18,9 @@ from autotune.search.decide.best_setting import Decision
 from autotune.search.store.folder import EXPORTS, PATCH
 from autotune.search.todays_setting import TodaysSetting
 from autotune.trials.secrets import LONG_VALUE, in_settings, pasteable
+
+# After any of these, a shell goes on even if an earlier part of the line failed.
+_GOES_ON = re.compile(r";|(?<!\\)\n|\|\||(?<![&>|])&(?![&>])")
 
 
 def exported_variables(todays_setting: TodaysSetting, decision: Decision) -> dict[str, str]:
@@ -69,8 +74,8 @@ def warnings(job: Job, applied: Apply | None) -> Iterator[str]:
 def _patch(picked: Job, root: Path) -> str:
     """The patch of the settings files, with less context if that keeps a secret out of it."""
     pairs = [(file, file.changed(picked.real_files[n])) for n, file in picked.originals.items()]
-    usual = patch.render(pairs, root, context=3)
-    return patch.render(pairs, root, context=1) if in_settings(usual) else usual
+    texts = [patch.render(pairs, root, n) for n in itertools.islice(patch.safe_contexts(pairs), 3)]
+    return min(texts, key=lambda text: bool(in_settings(text)))
 
 
 def _needs(job: Job, point: Parameters, root: Path) -> Needs:
@@ -120,6 +125,7 @@ def _commands(job: Job, folder: Path) -> list[str]:
     is_plain = isinstance(real, list) or not set(command) & set("|&;<>$`\n(")
     is_plain = is_plain and "=" not in command.split()[0] and not job.real_env
     words = command if is_plain else f"bash -c {shlex.quote(command)}"
+    command = words if _GOES_ON.search(command.strip()) else command
     return [f"{start}source {shell} && {command}", f"{start}autotune run {env} -- {words}"]
 
 
