@@ -9,6 +9,7 @@ from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.runs import RankResult, TrialResult
 from autotune.search.evidence import counted_work, phases, speedup, step_time
+from autotune.search.evidence.same_training import difference
 from autotune.search.explain.time_use import time_use
 
 KEYS = {"command": "{batch} {accumulate}", "samples_per_step": "batch * accumulate"}
@@ -258,18 +259,44 @@ def test_a_schedule_that_moves_with_each_pass_is_the_same_schedule():
     today, other = counted(0, 16, 32, 320), counted(1, 4, 32, 320)
     for one, passes in ((today, 16), (other, 4)):
         one.result.ranks[0].learning_rates = [[min((n - 1 / passes) / 3, 1)] for n in range(1, 7)]
-    assert counted_work.other_schedule(today, other) is None
+    assert difference(today, other, True) is None
 
 
 def test_cycles_that_differ_by_a_step_are_the_same_schedule():
     today, other = counted(0, 16, 32, 320), counted(1, 4, 32, 320)
     for one, cycle in ((today, 7), (other, 8)):
         one.result.ranks[0].learning_rates = [[1 - n % cycle / cycle] for n in range(40)]
-    assert counted_work.other_schedule(today, other) is None
+    assert difference(today, other, True) is None
 
 
 def test_the_rate_of_each_group_is_compared():
     today, other = counted(0, 16, 32, 320), counted(1, 4, 32, 320)
     for one, rate in ((today, 0.01), (other, 0.04)):
         one.result.ranks[0].learning_rates = [[1.0, rate]] * 6
-    assert "is 0.04 in step 1, and today's is 0.01" in counted_work.other_schedule(today, other)
+    assert "is 0.04 in step 1, and today's is 0.01" in difference(today, other, True)
+
+
+def test_a_schedule_that_differs_only_after_a_shared_warm_up_is_another():
+    today, other = counted(0, 16, 32, 320), counted(1, 4, 32, 320)
+    for one, end in ((today, 1200), (other, 400)):
+        rates = [min(n / 100, (end - n) / (end - 100)) for n in range(203)]
+        one.result.ranks[0].learning_rates = [[rate] for rate in rates]
+    assert "in step 203" in difference(today, other, True)
+
+
+@pytest.mark.parametrize(
+    ("period", "seconds", "said"), [(20, 9, True), (20, 1.1, False), (5, 9, False)]
+)
+def test_dear_evaluations_that_follow_the_micro_batches_are_no_gain(period, seconds, said):
+    today, other = counted(0, 16, 32, 320), counted(1, 4, 32, 320)
+    for one, every in ((today, 5), (other, period)):
+        rank = one.result.ranks[0]
+        rank.phase_steps = list(range(every, 40, every))
+        rank.step_seconds = [seconds if n in rank.phase_steps else 1 for n in range(40)]
+    assert ("in 1 of 40 steps, and today's in 7" in str(difference(today, other, True))) == said
+
+
+def test_an_evaluation_that_recurs_counts_though_the_warm_up_outlasts_it():
+    seconds = [41 if n == 20 else 1.1 if n < 22 else 1 for n in range(40)]
+    timed = step_time.timed(run(step_seconds=seconds, phase_steps=[20]))
+    assert timed.steps[0] == 22 and timed.with_phases().step_seconds == pytest.approx(3)

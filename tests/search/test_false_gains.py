@@ -127,3 +127,16 @@ def test_an_evaluation_at_an_epochs_end_counts_though_no_survey_reaches_it(searc
     result = search_of(f"{epoch}; model.eval(); time.sleep(0.6); model.train()", [1, 8], 4, steps=8)
     assert [run.steps for run in result.trials] == [8, 8, 27, 27]
     assert result.best.step_seconds > 0.05 and result.time_use.counts_phases
+
+
+@pytest.mark.parametrize(("start", "repeats"), [("0", True), ("info() and info().id", False)])
+def test_workers_that_each_read_a_whole_stream_are_no_gain(search_of, start, repeats):
+    step = f"""from torch.utils.data import DataLoader, IterableDataset, get_worker_info as info
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for n in range(({start}) or 0, 999): yield time.sleep(0.08) or torch.ones(1)
+    for _ in DataLoader(Stream(), num_workers=int(value)): step(0.02)"""
+    result = search_of(step, [0, 2], steps=10)
+    (point,) = (one for one in result.tuning.points if one.parameters == {"v": 2})
+    assert ("Each of its 2 workers reads all" in point.reason) == repeats
+    assert (point.samples_per_second is None) == repeats

@@ -25,6 +25,7 @@ _NODES = ("nnodes", "num_machines", "num_nodes", "trainer.num_nodes")
 _DEEPSPEEDS_CHOOSERS = ("include", "i", "exclude", "e", "hostfile", "h")  # Of GPUs.
 _SPAWNS = ("ray_num_workers", "multiprocessing_distributed")
 _OWN_DEVICES = re.compile(r"""\bdevices["']?\s*[=:]\s*(\[?\d+,\s*\d|[2-9]|1\d)""")
+_INLINE = re.compile(r"(?s)\s*\{.*(batch|accum)\w*\W?\s*:")
 _NOT_CODE = re.compile(r"""(?s)("{3}|'{3}).*?\1|(?<!\S)#[^\n]*""")
 _SCRIPT_BYTES = 1 << 20
 
@@ -185,16 +186,20 @@ class Launch:
             if option.key == "accelerate_config" or is_launchers:
                 self.accelerate, self._accelerate_problem = self._read(option)
             elif is_named or is_there:
-                found, problem = self._read(option)
+                is_part = "LightningCLI" in self.source and not is_named  # As `--trainer t.yaml`.
+                found, problem = self._read(option, f"{option.key}." * is_part)
                 self.settings += found
                 self.unread = problem or self.unread
+            elif _INLINE.match(option.value) and option.key not in frameworks.DEEPSPEED_OPTIONS:
+                self.unread = f"`{option.written}` holds settings as text, which is not read."
             elif suffix == ".py" and self._path(option) != self.script and not option.key:
                 self.unread = f"{option.value} may hold settings, and Python files are not read."
 
-    def _read(self, named: Setting) -> tuple[list[Setting], str]:
+    def _read(self, named: Setting, prefix: str = "") -> tuple[list[Setting], str]:
         """The settings of a file, or else why there are none."""
         try:
-            return stated_settings.in_file(SettingsFile.read(self._path(named)), named.order), ""
+            file = SettingsFile.read(self._path(named))
+            return stated_settings.in_file(file, named.order, prefix), ""
         except BadInput as error:
             return [], str(error).removeprefix(f"{self.folder}/")
 

@@ -125,6 +125,9 @@ class Today:
         launch = self.launch
         if row.is_open and not any("." in one.key for one in launch.settings):
             return False  # Any script may have a subcommand `fit`. Lightning's keys have dots.
+        own = (name for names, _ in launch.declared_options() for name in names)
+        if f"--{row.keys['batch'].name}" in own and not row.is_open:
+            return False  # The script only borrows the name, and takes no other of those keys.
         return bool(
             launch.programs & set(row.programs.split())
             or {one.key for one in launch.settings} & set(row.marks.split())

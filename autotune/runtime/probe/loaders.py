@@ -22,17 +22,35 @@ from autotune.runtime.probe.timeline import increments
 Leave = Callable[[Any], None]
 Kind = tuple[int, bool]  # A loader's workers, and whether it pins memory.
 
+_OF_A_WORKER = ("seed", "id", "num_workers")
 _LATEST, _BUSY = 8, 0.9  # A thread is busy if it spent this share of its latest batches on them.
 
 
 def watch_loaders(torch: Any, channel: Channel, loaders: Callable[[], Loaders]) -> None:
-    def on_fetch(*_: Any) -> Leave | None:
-        if not (worker := torch.utils.data.get_worker_info()):
-            return None
-        seed, share, began = worker.seed - worker.id, 1 / worker.num_workers, time.perf_counter()
-        return lambda _: channel.tell_batch(seed, (time.perf_counter() - began) * share)
-
     fetch, module = torch.utils.data._utils.fetch, torch.utils.data.dataloader
+    informed: set[int] = set()  # The workers that have asked about themselves.
+
+    def on_question(worker: Any, name: str) -> Any:
+        if not name.startswith("_"):
+            informed.add(id(worker))
+        return object.__getattribute__(worker, name)
+
+    def on_fetch(arguments: Any, _named: Any) -> Leave | None:
+        if (worker := torch.utils.data.get_worker_info()) is None:
+            return None
+        seed, number, workers = (object.__getattribute__(worker, name) for name in _OF_A_WORKER)
+        is_stream = isinstance(arguments[0], fetch._IterableDatasetFetcher)
+        began = time.perf_counter()
+
+        def end(_batch: Any) -> None:
+            channel.tell_batch(seed - number, (time.perf_counter() - began) / workers)
+            if is_stream and id(worker) not in informed:  # Then it cannot know its share.
+                informed.add(id(worker))
+                channel.tell_copies(workers)
+
+        return end
+
+    torch.utils.data._utils.worker.WorkerInfo.__getattribute__ = on_question
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         call_around(torch, fetcher, "fetch", on_fetch)
     call_around(torch, module.DataLoader, "__iter__", lambda a, _: loaders().begin_epoch(a[0]))
@@ -126,6 +144,7 @@ class Loaders:
         ]
         needed += _needed_by_a_prefetcher(ends, work)
         record = {"worker_seconds_per_step": needed, "restart_seconds": self._restarts(ends)}
+        record["dataset_copies"] = channel.dataset_copies()
         if not (waits := ends[-1].waits):
             return record
         workers, pins = max(waits, key=lambda kind: waits[kind] - ends[0].waits.get(kind, 0.0))

@@ -1,8 +1,8 @@
 """Holds the work that was counted in the job against what `samples_per_step` says."""
 
-import itertools
 import math
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean, median, pstdev
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from autotune.model.journal import Observation
 
 _EXACT = math.log(1.05)
 _ROUGH = math.log(1.8)  # For elements, where batches are packed or padded to changing lengths.
-_OTHER_SCHEDULE = 0.2  # A schedule that moves with each pass is less than a step ahead.
 _NO_OPTIMIZER = (
     " Without an optimizer of torch's, each backward pass counts as a step. If the job accumulates "
     "them, call `autotune.runtime.mark_step()` after each update."
@@ -99,9 +98,10 @@ def unconfirmed_samples(job: Job, runs: list[Observation]) -> str | None:
         cause = f"so are the {job.samples:,.15g} samples a step behind each rate in samples: {seen}"
         return _not_as_assumed(names[0], today, cause)
     counts = [(its, dict(run.candidate.parameters)) for run in runs if (its := counted(run))]
-    # Rows are samples where a pass has, at every point, as many as one parameter says.
-    for name in formula.names if work else ():
-        sizes = [(its, number(point[name]) or 0) for its, point in counts]
+    # Rows are samples where a pass has, at every point, as many as one parameter says, or one
+    # rank's share of that.
+    for name, ranks in product(formula.names, {1, len(runs[0].result.ranks)}) if work else ():
+        sizes = [(its, (number(point[name]) or 0) / ranks) for its, point in counts]
         are_samples = all(its.has_steady_rows and its.rows == its.passes * n for its, n in sizes)
         if are_samples and any(size > 1 for _, size in sizes):
             return (
@@ -121,31 +121,6 @@ def elements_share(job: Job, today: Observation, run: Observation) -> float | No
     share = after.elements / max(before.elements, 1) / said
     are_rows_samples = _agrees([(after.rows / before.rows, _EXACT)], said)
     return share if are_rows_samples and not _agrees([(share, _EXACT)], 1) else None
-
-
-def untrained_share(run: Observation) -> float:
-    """The share of steps in which a batch entered the model and no backward pass followed."""
-    shares = []
-    for rank in run.result.ranks:
-        steps = itertools.zip_longest(rank.rows_per_step, rank.passes_per_step)
-        shares.append(fmean([not passes for rows, passes in steps if rows] or [0]))
-    return max(shares, default=0)
-
-
-def other_schedule(today: Observation, run: Observation) -> str | None:
-    """Says how the learning rate differs, if a run splits its step into other passes."""
-    rates = (next((r.learning_rates for r in one.result.ranks), []) for one in (today, run))
-    by_step = (zip(*step, strict=False) for step in zip(*rates, strict=False))
-    if not (pairs := next(filter(_differ, zip(*by_step, strict=False)), None)):
-        return None
-    before, after = counted(today), counted(run)
-    if not (before and after) or before.passes == after.passes:
-        return None
-    step, (theirs, ours) = max(enumerate(pairs), key=lambda one: abs(one[1][0] - one[1][1]))
-    return (
-        f"Its learning rate is {ours:.3g} in step {step + 1}, and today's is {theirs:.3g}. The job "
-        "works out its schedule from the batch or the accumulation, so derive those options too."
-    )
 
 
 def batch_parameter(job: Job, runs: Sequence[Observation]) -> str | None:
@@ -170,12 +145,6 @@ def _not_as_assumed(name: str, today: dict[str, str], cause: str) -> str:
         f"`{name}` is only assumed to be {today[name]} today, and {cause}. Find the job's real "
         "value, state it in the command or its settings file, and run `autotune init` again."
     )
-
-
-def _differ(pairs: Sequence[tuple[float, float]]) -> bool:
-    """Whether two runs' rates differ. They are sorted, as cycles drift where epochs round."""
-    ranked = zip(*map(sorted, zip(*pairs, strict=True)), strict=True)
-    return bool(sum(abs(a - b) for a, b in ranked) > _OTHER_SCHEDULE * sum(map(max, pairs)))
 
 
 def _whole(counts: Sequence[float]) -> tuple[float, bool]:

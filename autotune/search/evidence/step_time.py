@@ -82,7 +82,10 @@ def timed(run: Observation, most_steps: int | None = None) -> Timed:
         even, stalled = np.full(len(steps), usual), np.zeros_like(stalled)
     factor = float(max([usual, *needed]) + rank.restart_seconds) / usual
     cold_step = np.median(seconds[cold[1:]]) if len(cold) >= _LONG_WARM_UP else 0
-    aside = np.setdiff1d(every[steps[0] :], steps)
+    left_out = np.setdiff1d(every, [*cold, *steps])
+    aside = left_out[left_out > steps[0]]
+    if not len(aside) and phases.may_recur(run):  # One that recurs is no part of the warm-up.
+        aside = left_out[-1:]
     return Timed(
         steps,
         even * factor,

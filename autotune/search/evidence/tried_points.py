@@ -11,13 +11,12 @@ from autotune.jobfile import Job
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.result import Ratio
-from autotune.search.evidence import counted_work, epochs, phases, speedup, step_time
+from autotune.search.evidence import counted_work, epochs, phases, same_training, speedup, step_time
 from autotune.search.evidence.speedup import Speed
 
 FEWEST_STEPS = 5  # Of a job that ends by itself.
 
 _LEAST_SHARE = 0.75  # Of the steps, or else the samples, that today's point did.
-_MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
 _LUCKY = 1.15  # Surveys that were so much faster than the repeats do not choose alone.
 
 Ending = Literal["ok", "oom", "wrong_loss", "failed"]
@@ -302,13 +301,12 @@ class Points:
         start = 0 if all(map(math.isfinite, losses)) else -1
         if not all(math.isfinite(x) for rank in run.result.ranks for x in rank.losses[start:]):
             return "wrong_loss", "Its loss was not finite."
-        untrained, *todays = map(counted_work.untrained_share, (run, *today[:1]))
-        if todays and untrained > todays[0] + _MOST_UNTRAINED:
-            return "failed", f"It made no backward pass in {untrained:.0%} of its steps."
         done = run.steps_done
         larger = job.grid.samples[run.candidate.parameters] / job.grid.samples[job.grid.today]
-        if larger == 1 and today and (other := counted_work.other_schedule(today[0], run)):
-            return "failed", other
+        longer = (r for r in self._repeats(job.grid.today) if r.ok and epochs.is_check(job, r))
+        for usual in [*(longer if epochs.is_check(job, run) else ()), *today][:1]:
+            if other := same_training.difference(usual, run, has_same_samples=larger == 1):
+                return "failed", other
         wanted = _LEAST_SHARE * (today[0].steps_done if today else job.steps) / max(larger, 1)
         if done < max(wanted, min(FEWEST_STEPS, job.steps)):
             return "failed", f"The job ended after {done} of {job.steps} steps, too few to time."

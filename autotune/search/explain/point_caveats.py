@@ -92,11 +92,9 @@ def coverage(points: Points, chosen: Tried) -> Iterator[str]:
     """Says whether the speeds hold evaluations and saves, and else how to have them counted."""
     ours, theirs = chosen.speed, points.today.speed
     if steps := chosen.epoch_check_steps:
-        held = "its" if any(run.has_phases for run in chosen.repeats) else "no"
-        yield (
-            f"The pick was timed over {steps:,} steps, to cover two epochs, with {held} "
-            "evaluations or saves. So was every point that is not marked `first steps only`."
-        )
+        has_phases = any(run.has_phases for run in chosen.repeats)
+        held = "their evaluations or saves" if has_phases else "no evaluation or save"
+        yield f"The pick ran for two epochs or to the job's end: {steps:,} steps, with {held}."
         return
     if chosen is points.today or not (ours and theirs) or points.phase_seconds is not None:
         return

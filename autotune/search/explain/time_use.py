@@ -51,7 +51,9 @@ def details(use: TimeUse | None, has_gpu: bool, runs: Sequence[Observation]) -> 
         pinning = ", and pinned memory (`pin_memory`)" * (has_gpu and not use.loader_pins)
         most = max(rank.loader_workers or 0 for run in runs for rank in run.result.ranks)
         advice = f"Try more workers (`num_workers`){pinning}."
-        if most > (use.loader_workers or 0):
+        if any(rank.dataset_copies > 1 for run in runs for rank in run.result.ranks):
+            advice = "More can help only once its dataset splits itself among them."
+        elif most > (use.loader_workers or 0):
             advice = f"{most} were tried too. If they restart often, try `persistent_workers`."
         yield (
             f"{loader:.0%} of a step is spent waiting for the data loader, which has "

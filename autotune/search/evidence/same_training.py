@@ -1,0 +1,76 @@
+"""Tells whether a point trains as today's does. Where it does not, its speed is no gain."""
+
+import itertools
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from autotune.model.journal import Observation
+from autotune.search.evidence import phases, step_time
+from autotune.search.evidence.counted_work import counted
+
+_MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
+_OTHER_RATE = 0.05
+_STEPS_AHEAD = 1.5  # A schedule that moves with each pass is up to a step ahead, and epochs round.
+_WORTH_A_REJECTION = 0.1  # Of a step's time. A cheap log of samples may come less often.
+_DERIVE = "If the job counts that in micro-batches, derive its option from the batch too."
+
+
+def difference(today: Observation, run: Observation, has_same_samples: bool) -> str | None:
+    """Says how a run trains otherwise than today's. `has_same_samples` is about one step."""
+    if (untrained := _untrained_share(run)) > _untrained_share(today) + _MOST_UNTRAINED:
+        return f"It made no backward pass in {untrained:.0%} of its steps."
+    copies = max((rank.dataset_copies for rank in run.result.ranks), default=1)
+    usual = (max(rank.dataset_copies, rank.loader_workers or 1) for rank in today.result.ranks)
+    if copies > max(usual, default=1):
+        return (
+            f"Each of its {copies} workers reads all of the job's IterableDataset, which repeats "
+            "the samples. Split it among them with `torch.utils.data.get_worker_info()`."
+        )
+    before, after = counted(today), counted(run)
+    if not (has_same_samples and before and after) or before.passes == after.passes:
+        return None
+    return _other_rate(today, run) or _other_phases(today, run, after.passes / (before.passes or 1))
+
+
+def _untrained_share(run: Observation) -> float:
+    """The share of steps in which a batch entered the model and no backward pass followed."""
+    shares = []
+    for rank in run.result.ranks:
+        steps = itertools.zip_longest(rank.rows_per_step, rank.passes_per_step)
+        shares.append(fmean([not passes for rows, passes in steps if rows] or [0]))
+    return max(shares, default=0)
+
+
+def _other_rate(today: Observation, run: Observation) -> str | None:
+    rates = (one.result.ranks[0].learning_rates for one in (today, run))
+    by_step = (zip(*step, strict=False) for step in zip(*rates, strict=False))
+    for pairs in zip(*by_step, strict=False):  # Of one group.
+        if _differ(pairs):
+            step, (theirs, ours) = max(enumerate(pairs), key=lambda x: abs(x[1][0] - x[1][1]))
+            return (
+                f"Its learning rate is {ours:.3g} in step {step + 1}, and today's is {theirs:.3g}. "
+                f"{_DERIVE}"
+            )
+    return None
+
+
+def _differ(pairs: Sequence[tuple[float, float]]) -> bool:
+    """Whether two runs' rates differ. They are sorted, as cycles drift where epochs round."""
+    ranked = np.sort(pairs, axis=0)
+    allowed = _STEPS_AHEAD * np.ptp(ranked, axis=0).max() + _OTHER_RATE * ranked.max(axis=1).sum()
+    return bool(np.ptp(ranked, axis=1).sum() > allowed)
+
+
+def _other_phases(today: Observation, run: Observation, passes_ratio: float) -> str | None:
+    """Names evaluations or saves whose number follows the backward passes, not the steps."""
+    steps = min(today.steps_done, run.steps_done)
+    theirs, ours = (int((phases.steps_of(one) < steps).sum()) for one in (today, run))
+    if abs(ours - theirs) < 2 or abs(ours - theirs * passes_ratio) > max(passes_ratio, 1):
+        return None
+    usual, own = step_time.timed(today), step_time.timed(run)
+    seconds = max(usual.aside_seconds, own.aside_seconds) * abs(ours - theirs) / steps
+    if seconds < _WORTH_A_REJECTION * own.step_seconds:
+        return None
+    return f"It evaluates or saves in {ours} of {steps} steps, and today's in {theirs}. {_DERIVE}"
