@@ -183,3 +183,14 @@ def test_settings_above_the_jobs_folder_and_a_file_of_arguments_are_its_sources(
     script = f"import sys; sys.argv.append('@args.txt')\n{SETUP}\nfor name in {opened}: open(name)"
     sources = run_script(job, script, steps=1).sources
     assert list(sources) == ["../../near.yaml", "../base.yaml", "args.txt", "train.py"]
+
+
+def test_learning_rates_are_noted_until_they_follow_a_metric(tmp_path):
+    script = """
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+for step in range(9):
+    optimizer.param_groups[0]["lr"] = step / 4
+    w.sum().backward(), optimizer.step(), step > 1 and plateau.step(1.0)
+"""
+    [rank] = ranks_of(run_script(tmp_path, SETUP + script, steps=6))
+    assert rank.learning_rates == [[0], [0.25], [0.5]]

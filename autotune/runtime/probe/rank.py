@@ -23,6 +23,7 @@ from autotune.runtime.patching import after_import, call_around, call_before
 from autotune.runtime.probe import devices, figures, readback, rendezvous, source_files
 from autotune.runtime.probe.allocator_switcher import AllocatorSwitcher
 from autotune.runtime.probe.channel import Channel
+from autotune.runtime.probe.learning_rates import LearningRates
 from autotune.runtime.probe.loaders import Loaders, watch_loaders
 from autotune.runtime.probe.longest_batch import LoadedBatches
 from autotune.runtime.probe.losses import Losses, watch_backward
@@ -48,7 +49,6 @@ class Probe:
         torch = self._torch = events.torch
         self._clock, self._phases = events.clock, events.phases
         self._settings = settings
-        self._latest_rates: list[float] = []
         self._channel = Channel(settings["folder"])
         self._meter = Meter(torch)
         self._recorder: TrialRecorder | None = None
@@ -57,7 +57,8 @@ class Probe:
         self._opened = source_files.OpenedSettings()
         self._begin()
         events.on_cuda_started(self._on_cuda_init)
-        events.on_updated(self._on_update)
+        events.on_updated(lambda optimizer: self._rates.see(optimizer))
+        call_before(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self._on_plateau)
         events.on_step_ended(self._end_step)
         events.on_phase_changed(self._on_phase)
         watch_backward(torch, self._on_backward)
@@ -81,7 +82,7 @@ class Probe:
         self._losses: Losses = Losses(torch)
         self._work: Work = Work(torch)
         self._loaders: Loaders = Loaders()
-        self._learning_rates: list[list[float]] = []
+        self._rates: LearningRates = LearningRates(torch)
         self._turns = self._inspector = None
         self._active = self._reported = False
         self._identity = {"rank": _rank(), "local_ranks": 1, "began": time.time()}
@@ -112,15 +113,8 @@ class Probe:
         self._work.passes += 1
         self._losses.see(tensors)
 
-    def _on_update(self, optimizer: Any) -> None:
-        """Notes each group's learning rate, but for a tensor on the GPU: the host would wait."""
-        rates = (group.get("lr") for group in getattr(optimizer, "param_groups", ()))
-        self._latest_rates = [
-            float(one)
-            for one in rates
-            if isinstance(one, float)
-            or (type(one) is self._torch.Tensor and one.is_cpu and one.numel() == 1)
-        ]
+    def _on_plateau(self, *_: Any, **__: Any) -> None:
+        self._rates.follow_a_metric = True
 
     def _watch_checkpoints(self, module: Any) -> None:
         def count(*_: Any, **__: Any) -> None:
@@ -140,7 +134,7 @@ class Probe:
         self._timeline.end_step(number, readings, len(self._losses))
         self._work.end_step(number)
         self._loaders.end_step(number)
-        self._learning_rates[number - 1 :] = [self._latest_rates]
+        self._rates.end_step(number)
         self._channel.tell_step(number)
         if self._inspector:
             self._inspector.end_step(number)
@@ -230,7 +224,7 @@ class Probe:
             "served_by": "" if self._turns else readback.served_by(torch, snapshot),
             "step_seconds": timeline.step_seconds(),
             "losses": self._losses.sums(ends),
-            "learning_rates": self._learning_rates[: self._steps],
+            "learning_rates": self._rates.per_step[: self._steps],
             "config_per_step": self._turns.configs[: self._steps] if self._turns else [],
             "turns_problem": self._turns_problem(),
             "checkpoints": self._work.checkpoints,
