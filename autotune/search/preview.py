@@ -54,7 +54,8 @@ class Preview(BaseModel):
             where = f"{self.gpus} GPU(s) each" if self.gpus else "the CPU"
             runs[self.mode] = (
                 f"at most {self.max_runs}, of {self.steps} steps on {where}: today's point, then "
-                f"the most promising{', then allocators for the best' * bool(self.gpus)}"
+                f"the most promising{', then allocators for the best' * bool(self.gpus)}. Checks "
+                "may last two epochs, if those are short"
             )
         allocators = [
             f"Space:    {self.space_size} combinations of {', '.join(self.backends)}",

@@ -155,8 +155,11 @@ def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
     assert any("did not get through two epochs" in w for w in result.warnings) == (1 in batches)
 
 
-@pytest.mark.parametrize(("steps", "more"), [(3000, ""), (30, "max_steps: 18\n")])
-def test_long_epochs_and_max_steps_keep_the_checks_short(search, tmp_path, steps, more):
+@pytest.mark.parametrize(
+    ("steps", "more"),
+    [(3000, ""), (30, "max_steps: 18"), (30, "writable: [out]"), (30, "network: true")],
+)
+def test_long_epochs_a_limit_or_a_permission_keep_the_checks_short(search, tmp_path, steps, more):
     result = search(Neox(tmp_path, change=in_epochs(steps=steps)), IN_EPOCHS + more)
     assert result.steps_seen == 18
 

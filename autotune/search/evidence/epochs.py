@@ -14,8 +14,13 @@ _STEPS_BEYOND = 3  # The second epoch's end counts in the step that follows it.
 
 
 def are_short(job: Job, survey: Observation) -> bool:
-    """Whether two epochs outlast the usual check, and the job file leaves room for them."""
-    if job.max_steps or not survey.ok or survey.steps_done < survey.steps:
+    """Whether two epochs outlast the usual check, and the job file leaves room for them.
+
+    A job that may write or connect could really save or upload at an epoch's end.
+    """
+    if job.max_steps or job.writable or job.network:
+        return False
+    if not survey.ok or survey.steps_done < survey.steps:
         return False
     steps, seconds = _steps_of_two(survey), step_time.timed(survey).step_seconds
     return job.step_limit < steps <= _SHARE_OF_TIME * job.budget.time / seconds
