@@ -139,7 +139,8 @@ def test_a_point_without_a_check_of_two_epochs_is_marked_and_does_not_win(search
 
 
 @pytest.mark.parametrize(
-    ("kind", "batches", "pick"), [("oom", [32], 8), ("network_denied", [1, 8, 32], 32)]
+    ("kind", "batches", "pick"),
+    [("oom", [32], 8), ("crashed", [32], 8), ("network_denied", [1, 8, 32], 32)],
 )
 def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
     search, tmp_path, kind, batches, pick
@@ -152,7 +153,16 @@ def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
 
     result = search(Neox(tmp_path, change=fails), IN_EPOCHS)
     assert chosen(result) == (pick, False)
+    assert sum(run.status != "ok" for run in result.trials) == 1
     assert any("did not get through two epochs" in w for w in result.warnings) == (1 in batches)
+    until = next(n for n, run in enumerate(result.trials, 1) if run.status != "ok")
+    cut = search(Neox(tmp_path, change=fails), f"{IN_EPOCHS}budget: {{trials: {until}}}", True)
+    assert 1 in batches or (chosen(cut) == (8, False) and cut.unproven)
+
+
+def test_no_run_is_long_while_todays_point_has_no_rival(search, tmp_path):
+    result = search(Neox(tmp_path, change=in_epochs()), IN_EPOCHS.replace("[1, 8, 32]", "[32, 1]"))
+    assert chosen(result) == (32, False) and result.steps_seen == 18
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class Points:
 
     def steps_of_a_check(self, point: Parameters) -> int:
         """Two epochs if they are short, or else enough to see an evaluation or a save recur."""
-        if self.checks_epochs or (point == self.job.grid.today and self.owes_epoch_check):
+        if self.checks_epochs:
             return epochs.steps_of_a_check(self.job, self.tried[point].surveys[-1])
         return self.job.step_limit if any(run.has_phases for run in self.runs) else self.job.steps
 
@@ -275,7 +275,14 @@ class Points:
 
         Today's keeps the speed of its first steps until another point has passed one.
         """
-        checks = [run for run in tried.repeats if epochs.is_check(self.job, run)]
+        late = (  # A final run that fails in its first steps is its setting's fault.
+            run
+            for run in self.runs
+            if run.purpose == "final" and not run.ok and run.steps_done >= self.job.steps
+            if run.candidate.parameters == tried.point
+            if (run.candidate.config == self.keeping) == tried.on_demand
+        )
+        checks = [run for run in (*tried.repeats, *late) if epochs.is_check(self.job, run)]
         if not (checks and tried.speed and self.checks_epochs):
             return tried
         if not (passed := [run for run in checks if self._ending(run)[0] == "ok"]):

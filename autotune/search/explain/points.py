@@ -116,7 +116,7 @@ def _why_unproven(points: Points, chosen: Tried) -> str | None:
         return None
     if not points.is_counted(chosen):
         return _NOT_COUNTED
-    if points.lacks_epoch_check(chosen):
+    if points.checks_epochs and not chosen.epoch_check_steps:
         return f"The pick {_FIRST_STEPS_ONLY}"
     is_cold = speedup.unended_warm_up(points.today.speed, chosen.speed) > _HIDDEN
     return _STILL_COLD if is_cold else None

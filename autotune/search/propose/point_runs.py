@@ -56,7 +56,8 @@ class PointRuns:
         if (rival := _slowed_by_recording(points)) and runs_left > _FOR_A_NEW_POINT:
             return [[self._order("repeat", points, rival.point)]]
         if hope not in (None, points.today) and points.owes_epoch_check and runs_left > 1:
-            return [[self._order("repeat", points, job.grid.today)]]
+            steps = epochs.steps_of_a_check(job, points.today.surveys[-1])
+            return [[self._order("repeat", points, job.grid.today, steps=steps)]]
         if not hope or hope is pick(points):
             return []
         # A close call against today's point. Each side runs in turn, on one GPU.
@@ -87,7 +88,12 @@ class PointRuns:
         return []
 
     def _order(
-        self, purpose: Purpose, points: Points, point: Parameters, on_demand: bool = False
+        self,
+        purpose: Purpose,
+        points: Points,
+        point: Parameters,
+        on_demand: bool = False,
+        steps: int = 0,
     ) -> Order:
         config, is_today = points.next_setting(point), point == self._job.grid.today
         if is_today and purpose == "repeat" and not any(r.ran_out for r in points.today.surveys):
@@ -97,7 +103,9 @@ class PointRuns:
         parts = "today's point" * is_today, label(point, self._job.grid.choices)
         what = ", ".join(filter(None, (*parts, "recomputing on demand" * on_demand)))
         what = f"Measuring {what}" if point not in known else f"Repeating {what}"
-        steps = points.steps_of_a_check(point) if purpose == "repeat" else self._job.steps
+        steps = steps or (
+            points.steps_of_a_check(point) if purpose == "repeat" else self._job.steps
+        )
         what += " for two epochs" * (steps > self._job.step_limit)
         return Order(purpose, (Candidate(config, point),), steps, what)
 
