@@ -5,6 +5,8 @@ import hashlib
 import itertools
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -65,6 +67,7 @@ _SHELLS = ("sh", "bash", "zsh", "dash", "ksh")
 _SHELL_SCRIPT = re.compile(
     r"""(?<![\w./-])([\w./-]+\.(?:sh|py))\b|(?<![^\s;&(])(?:source|\.) +([^\s;&|]+)"""
 )
+_RECIPES = {"make": "GNUmakefile makefile Makefile", "just": "justfile Justfile"}
 _SCRIPT_BYTES = 1 << 20
 
 # Atomic groups, since Python before 3.11.5 matches a possessive repeat of a group wrongly.
@@ -130,6 +133,24 @@ def refuse_leaving(command: str | list[str]) -> None:
                 )
 
 
+def refuse_malformed(command: str | list[str]) -> None:
+    """Raises BadInput for a line that YAML has broken: cut at a `#`, or split among its options."""
+    if not isinstance(command, str):
+        return
+    options = (words[0] for words in simple_commands(command) if words and words[0].text[:1] == "-")
+    for option in (one for one in options if command[one.places[-1][1] :][:1] not in (")", "|")):
+        raise BadInput(
+            f"a line of the command starts with `{option.text.partition('=')[0]}`, which would not "
+            "reach the job. End the line before it with `\\`, or indent all lines alike."
+        )
+    check = [shutil.which("bash") or "true", "-nO", "extglob", "-c", command]
+    if subprocess.run(check, capture_output=True).returncode:
+        raise BadInput(
+            "the command is no whole shell line. If it has ` #`, where YAML starts a comment, "
+            "write it on its own line below `command: |`."
+        )
+
+
 def programs(command: str | list[str]) -> Iterator[list[str]]:
     """Each program that the command starts, by its bare name, followed by its arguments.
 
@@ -176,12 +197,13 @@ def settings_files(command: str | list[str], start: Path) -> Iterator[Path]:
 
 
 def shell_scripts(command: str | list[str], start: Path) -> dict[Path, str]:
-    """The scripts that the command names or sources, and theirs in turn, with any shell text."""
+    """The scripts and makefiles that the command uses, and theirs in turn, with any shell text."""
     found: dict[Path, str] = {}
     folders = {start, *(folder for folder, _ in in_folders(command, start))}
     texts = [(command if isinstance(command, str) else " ".join(command), start)]
     for text, beside in texts:
-        for name in map("".join, _SHELL_SCRIPT.findall(text)):
+        recipes = (name for one in programs(text) for name in _RECIPES.get(one[0], "").split())
+        for name in (*map("".join, _SHELL_SCRIPT.findall(text)), *recipes):
             # A path may start with a variable, so each of its ends is tried.
             parts = PurePath(re.sub("[\"']", "", name)).parts
             for folder, skipped in itertools.product({*folders, beside}, range(len(parts))):

@@ -64,7 +64,7 @@ def find_result(
     assert source
     if job or fetch.is_run_id(source):
         with tempfile.TemporaryDirectory() as scratch:
-            result = RunFolder(fetch.fetch_run(source, uri, Path(scratch))).result()
+            result = RunFolder(fetch.fetch_run(source, uri, Path(scratch), say)).result()
     else:
         result = RunFolder(Path(source)).result()
     if result.apply is None:

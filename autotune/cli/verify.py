@@ -37,7 +37,8 @@ def verify(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(source)
         if fetch.is_run_id(source):
-            folder = fetch.fetch_run(source, choose_uri(tracking_uri, DEFAULT_ROOT), Path(scratch))
+            uri = choose_uri(tracking_uri, DEFAULT_ROOT)
+            folder = fetch.fetch_run(source, uri, Path(scratch), say)
         found = api.verify(folder, job=job, ray_address=ray_address, progress=say)
     if as_json:
         print(found.model_dump_json())

@@ -1,5 +1,6 @@
 """A whole search, from a job to its run folder."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +17,7 @@ from autotune.outputs import mlflow as tracking
 from autotune.outputs.mlflow.follower import MlflowFollower
 from autotune.outputs.progress import ProgressLines
 from autotune.outputs.report import ReportFollower
+from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 from autotune.search import spilling
 from autotune.search.explain.summary import summarise
 from autotune.search.findings import Findings
@@ -35,8 +37,9 @@ Say = Callable[[str], None]
 
 
 def check_command(job: Job) -> None:
-    """Raises BadInput if at any point the command starts the job out of our sight."""
+    """Raises BadInput if at any point the command is broken, or starts the job out of our sight."""
     try:
+        commands.refuse_malformed(job.at(job.grid.today).command or "")
         for point in job.grid.samples:
             commands.refuse_leaving(job.at(point).command or "")
     except BadInput as error:
@@ -64,6 +67,12 @@ def check(job: Job, mode: Mode) -> Trace | None:
         return None
     trace = traces.load(job.trace)
     if mode == "predict":
+        if own := re.search(
+            rf"\b({'|'.join(ALLOCATOR_VARIABLES)})=(?!\S*\$)", job.command_line or ""
+        ):
+            raise BadInput(
+                f"{job.path}: its command would override the result. Move {own[1]} to `env`."
+            )
         job.space.for_torch(trace.stated_torch)
     return trace
 
@@ -89,7 +98,7 @@ def run_search(
     check_command(job)
     mode = mode_of(job, bool(ray_address or cluster))
     trace = check(job, mode)
-    folder = resuming.folder_of(job, out)
+    job, folder = spilling.with_todays(job), resuming.folder_of(job, out)
     if trace and folder.owns(trace.path):
         raise BadInput(
             f"{job.path}: its trace is part of the search in {folder.path}, which this one would "

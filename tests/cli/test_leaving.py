@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.commands import LEAVING, refuse_leaving
+from autotune.commands import LEAVING, refuse_leaving, shell_scripts
 from autotune.errors import BadInput
 
 
@@ -76,3 +76,10 @@ def test_commands_exit_2_and_write_nothing(shell):
     for words in ([], ["--dry-run"]):
         assert "far.yaml: `sbatch`" in shell.run("search", "far.yaml", *words, code=2)
     assert sorted(path.name for path in shell.folder.iterdir()) == ["far.yaml", "trace.csv"]
+
+
+def test_a_makefile_and_the_scripts_that_it_names_belong_to_the_command(tmp_path):
+    (tmp_path / "Makefile").write_text("train:\n\tpython t.py $(BATCH)\n")
+    (tmp_path / "t.py").touch()
+    assert [path.name for path in shell_scripts("make train", tmp_path)] == ["Makefile", "t.py"]
+    assert not shell_scripts("python other.py --make", tmp_path)

@@ -10,6 +10,7 @@ from stand_in_gpu import MIB, Simulated, state
 from autotune import configs, replay, traces
 from autotune.configs import DEFAULT, EXPANDABLE
 from autotune.errors import BadInput, JobBroken
+from autotune.outputs.mlflow import choose_uri
 
 GIB = 1024 * MIB
 FORMATS = Path(__file__).parents[1] / "data/formats"
@@ -157,3 +158,34 @@ def test_a_rehearsal_without_a_trace_says_whether_it_passed(search, trace):
 def test_a_trace_of_one_rank_among_several_is_called_that(search, trace):
     trace.write_text("op,id,bytes,stream,step_us,note\nm,,,,,local_ranks=4\na,0,4096,0,,\n")
     assert any("one rank among 4" in warning for warning in search().warnings)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (
+            ">\n  python t.py\n    --key=hunter2",
+            "starts with `--key`, which would not reach the job",
+        ),
+        ('python t.py --name "run #2"', "no whole shell line"),
+        ("export PYTORCH_ALLOC_CONF=a:1; python t.py", "Move PYTORCH_ALLOC_CONF to `env`"),
+    ],
+)
+def test_a_command_that_would_not_run_as_it_is_meant_is_refused(search, command, cause):
+    with pytest.raises(BadInput, match=cause):
+        search(text=f"trace: trace.csv\ncommand: {command}\n")
+
+
+def test_the_present_spill_stays_and_the_loss_of_recomputing_on_demand_is_named(search):
+    text = (
+        "env: {AUTOTUNE_ALLOC_CONF: 'backend:vmm,page_size:512MiB,spill:1GiB,recompute:on_demand'}"
+    )
+    result = search(text=f"{text}\ntrace: trace.csv\ncommand: case $A in -a|-b) t;; -c) t;; esac\n")
+    assert "spill:1GiB" in result.best.config and "512MiB" not in result.best.config
+    assert any("recomputes every checkpointed block" in one for one in result.warnings)
+
+
+@pytest.mark.parametrize("address", ["bob:hunter2@127.0.0.1:5000", "localhost:5000"])
+def test_an_mlflow_address_needs_its_scheme(tmp_path, address):
+    with pytest.raises(BadInput, match="must start with its scheme"):
+        choose_uri(address, tmp_path)

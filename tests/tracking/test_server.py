@@ -190,4 +190,4 @@ def test_a_second_user_needs_only_the_jobs_name_or_a_run_id(team, tmp_path):
     assert started.stdout.strip() == team.result.best.config
     assert "This result is for Stand-in" in started.stderr
     checked = autotune("verify", run_named(team, "default").info.run_id)
-    assert team.result.best.config in checked.stdout
+    assert team.result.best.config in checked.stdout and "is not the winner" in checked.stderr

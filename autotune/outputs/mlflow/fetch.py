@@ -1,7 +1,7 @@
 """Finds a search in MLflow, by a run's id or by its job's name, and brings its files here."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -42,17 +42,20 @@ def is_run_id(source: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{32}", source)) and not Path(source).exists()
 
 
-def fetch_run(run_id: str, uri: str, into: Path) -> Path:
+def fetch_run(run_id: str, uri: str, into: Path, say: Callable[[str], None] = print) -> Path:
     """Fills `into` with the result and the export of the search that the run is or belongs to."""
     with _client(uri) as client:
         from mlflow import MlflowException
 
         try:
-            run_id = client.get_run(run_id).data.tags.get(server.PARENT_TAG, run_id)
+            tags = client.get_run(run_id).data.tags
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             raise BadInput(f"MLflow has no run {run_id}. Is --tracking-uri right?") from None
+        if server.PARENT_TAG in tags and tags.get("outcome") != "winner":
+            say(f"Warning: the run {run_id} is not the winner. Its search's result is used.")
+        run_id = tags.get(server.PARENT_TAG, run_id)
         present = [file.path for file in client.list_artifacts(run_id) if file.path in _FILES]
         if _FILES[0] not in present:
             raise BadInput(f"The MLflow run {run_id} has no result: its search has not ended.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from autotune.errors import AutotuneError, JobBroken
+from autotune.errors import AutotuneError, BadInput, JobBroken
 from autotune.outputs.mlflow import database
 from autotune.variables import variables_set
 
@@ -41,7 +41,10 @@ class Unreachable(JobBroken):
 
 
 def choose_uri(given: str | None, folder: Path) -> str:
-    return given or os.environ.get(_URI_VARIABLE) or database.uri_of(folder / database.DATABASE)
+    uri = given or os.environ.get(_URI_VARIABLE) or database.uri_of(folder / database.DATABASE)
+    if "://" not in uri and re.match(r"[^/]*(:.*@|:\d+(/|$))", uri):
+        raise BadInput("MLflow's address must start with its scheme, such as `http://`.")
+    return uri
 
 
 def choose_experiment(given: str | None, uri: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from autotune.configs import Config
+from autotune.configs import ON_DEMAND, Config
 from autotune.jobfile import Job
 from autotune.jobfile.job import Budget
 from autotune.model.candidate import Candidate
@@ -33,6 +33,11 @@ def warnings(session: Session, found: Finding) -> Iterator[str]:
     if found.recorded.run and found.recorded.cut_short:
         yield "Every recording ran out of memory, so replay saw only the start of the job."
     if winner := found.decision.winner:
+        if session.todays_setting.config.on_demand and not winner.config.on_demand:
+            yield (
+                f"Your present setting has `{ON_DEMAND}`, and the result does not, so it "
+                "recomputes every checkpointed block. To keep the speed, add that to the export."
+            )
         if found.settings:
             yield from _of_measurement(found.settings, winner)
         else:

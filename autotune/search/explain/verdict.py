@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from autotune.configs import EXPANDABLE, Config
 from autotune.model.result import REJECTED, Judged, SearchResult, Verdict, VerdictKind
 from autotune.search.explain.words import name, speed
-from autotune.search.todays_setting import TodaysSetting
+from autotune.search.todays_setting import FRACTION, TodaysSetting
 from autotune.units import format_size, size_rounded_up
 
 _FAULTS = {
@@ -23,6 +23,8 @@ def judge(
     best = result.best
     if best is None:
         headline = _nothing_fits(result, cap_bytes)
+        if FRACTION in todays_setting.kept:
+            headline += f" Your `{FRACTION}` of {todays_setting.kept[FRACTION]} caps the job too."
         return Verdict(kind="nothing_fits", headline=headline, details=_faults(result))
     if result.sizes_itself:
         return _sizes_itself(best)

@@ -83,7 +83,8 @@ class NextRuns:
                 "result needs memory figures too: remove `gpus: 0` on a machine with a GPU, or add "
                 "a `trace`."
             )
-        session.warnings += [NO_STEP] * (not run.steps_done)
+        if not run.steps_done:
+            session.warnings.append(f"{NO_STEP} Or it failed behind a pipe: see {run.log}.")
         return []
 
     def _recording(self) -> Batches:

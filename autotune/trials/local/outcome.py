@@ -98,8 +98,9 @@ def _clean_exit(spec: TrialSpec, ending: Ending) -> Failure | None:
             "no_probe",
             "The probe reached no process that imports torch. If the log shows an error, that is "
             "the cause, and a pipe or a later command hid its exit code. If the command sets "
-            "PYTHONPATH, move that to `env:` or keep `$PYTHONPATH` in it. The probe cannot pass "
-            "`python -I` either, nor follow a command into a container or to another machine.",
+            "PYTHONPATH, move that to `env:` or keep `$PYTHONPATH` in it. If it ends with `&`, "
+            "remove that. The probe cannot pass `python -I` either, nor follow a command into a "
+            "container or to another machine.",
         )
     if spec.gpus and not any(rank.device_name for rank in ending.ranks):
         return Failure.of("no_gpu_use", "The job allocated no GPU memory.")
@@ -165,7 +166,7 @@ def _crash(ending: Ending, evidence: str) -> Failure:
         last_words = _with_place(raised[-1], ending.log[-_LOG_CHARACTERS:])
     else:
         worded = re.findall(r"(?m)^.*?\w.*", _TORCHRUNS_REPORT.sub("", evidence))
-        last_words = (worded or lines or ["it printed nothing"])[-1].strip()
+        last_words = (worded or lines or ["it printed nothing, or only to a file"])[-1].strip()
     return Failure.of("crashed", f"The command {what}: {last_words}")
 
 
