@@ -112,7 +112,7 @@ class RankResult(BaseModel):
     worker_seconds_per_step: list[list[float]] = []
     restart_seconds: float = 0.0  # A step's share of starting workers, where no epoch has ended.
     epoch_steps: float | None = None  # By the length of the DataLoader that it read last.
-    dataset_copies: int = 1  # The workers that each read all of an IterableDataset.
+    dataset_copies: int = 1  # The workers that may each read all of an IterableDataset.
     loader_workers: int | None = None  # Of the DataLoader that it waited for longest.
     loader_pins: bool | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.

@@ -138,5 +138,5 @@ def test_workers_that_each_read_a_whole_stream_are_no_gain(search_of, start, rep
     for _ in DataLoader(Stream(), num_workers=int(value)): step(0.02)"""
     result = search_of(step, [0, 2], steps=10)
     (point,) = (one for one in result.tuning.points if one.parameters == {"v": 2})
-    assert ("Each of its 2 workers reads all" in point.reason) == repeats
+    assert ("Its 2 workers never look at" in point.reason) == repeats
     assert (point.samples_per_second is None) == repeats

@@ -154,7 +154,7 @@ def test_a_failure_at_an_epochs_end_rejects_a_point_unless_todays_has_it_too(
     result = search(Neox(tmp_path, change=fails), IN_EPOCHS)
     assert chosen(result) == (pick, False)
     assert sum(run.status != "ok" for run in result.trials) == 1
-    assert any("did not get through two epochs" in w for w in result.warnings) == (1 in batches)
+    assert any("did not get through a longer run" in w for w in result.warnings) == (1 in batches)
     until = next(n for n, run in enumerate(result.trials, 1) if run.status != "ok")
     cut = search(Neox(tmp_path, change=fails), f"{IN_EPOCHS}budget: {{trials: {until}}}", True)
     assert 1 in batches or (chosen(cut) == (8, False) and cut.unproven)
@@ -185,3 +185,24 @@ def test_the_peak_of_an_evaluation_stands_beside_that_of_the_first_steps(search,
     assert answers.gain(result).count("GiB in a longer run") == 2
     needs = {one.parameters["batch"]: one.needed_bytes / GIB for one in result.tuning.points}
     assert needs[1] > 13.24 + 5 and needs[32] > 44.36 + 5
+
+
+def test_a_stream_of_unknown_length_gets_a_long_check_too(search, tmp_path):
+    def restarts(spec, result):
+        rank = result.ranks[0]
+        rank.loader_workers = 2
+        for step in range(30, len(rank.step_seconds), 30) if point_of(spec)[0] > 1 else ():
+            rank.step_seconds[step] += 60
+
+    result = search(Neox(tmp_path, change=restarts), f"{IN_EPOCHS}budget: {{time: 1h}}")
+    assert chosen(result) == (1, False) and result.steps_seen == 123
+
+
+def test_the_first_epoch_counts_in_a_job_that_ends_after_two(search, tmp_path):
+    def ends(spec, result):
+        in_epochs(later=lambda batch: 300 / 1652 if batch == 1 else 1)(spec, result)
+        del result.ranks[0].step_seconds[60:]
+
+    result = search(Neox(tmp_path, change=ends), IN_EPOCHS)
+    assert result.tuning.speedup.estimate == pytest.approx(953 / 323, rel=0.02)
+    assert "what follows its last step do not count" in " ".join(result.verdict.details)

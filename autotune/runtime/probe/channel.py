@@ -4,7 +4,7 @@
 |---|---|---|
 | `<pid>.steps` | a rank, at each step's end | a line with the step's number and the time |
 | `<pid>.batches` | a DataLoader's worker | a line for each batch, with its loader and its time |
-| `<number>.copies` | a DataLoader's worker | nothing: so many workers each read a whole dataset |
+| `<number>.copies` | a DataLoader's worker | nothing: so many may each read a whole dataset |
 | `<pid>.enough` | a rank | nothing: it asks for the trial to stop |
 | `<pid>.csv`, then `<pid>.json` | a rank, when it stops or exits | its trace, and its report |
 | `stop` | the runner | the step after which every rank stops |

@@ -10,6 +10,7 @@ from autotune.model.journal import Observation
 from autotune.search.evidence import phases, step_time
 
 _SHARE_OF_TIME = 0.1  # Of `budget.time`, that the steps of today's check may take.
+_OF_A_STREAM = 5  # The epoch that a loader without a length is taken to have, in `steps`.
 _STEPS_BEYOND = 3  # The second epoch's end counts in the step that follows it.
 
 
@@ -35,11 +36,14 @@ def is_check(job: Job, run: Observation) -> bool:
 
 
 def timed(check: Observation) -> step_time.Timed:
-    """All of its steps after warm-up, with the evaluations and saves."""
-    whole = step_time.timed(check)
+    """Its steps with the evaluations and saves. Of a whole job, a slow first epoch counts too."""
+    whole = step_time.timed(check, finds_warm_up=check.steps_done == check.steps)
     return whole.with_phases() if phases.may_recur(check) else whole
 
 
 def _steps_of_two(run: Observation) -> int:
-    steps = max((rank.epoch_steps or 0 for rank in run.result.ranks), default=0)
+    loading = (
+        rank for rank in run.result.ranks if rank.loader_workers is not None or rank.epoch_steps
+    )
+    steps = max((rank.epoch_steps or _OF_A_STREAM * run.steps for rank in loading), default=0)
     return 2 * math.ceil(steps) + _STEPS_BEYOND

@@ -25,8 +25,9 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
     usual = (max(rank.dataset_copies, rank.loader_workers or 1) for rank in today.result.ranks)
     if copies > max(usual, default=1):
         return (
-            f"Each of its {copies} workers reads all of the job's IterableDataset, which repeats "
-            "the samples. Split it among them with `torch.utils.data.get_worker_info()`."
+            f"Its {copies} workers never look at `get_worker_info()`, so each may read all of the "
+            "job's IterableDataset and repeat its samples. Split it among them with that. If you "
+            "know that they do not repeat any, make that number today's value."
         )
     before, after = counted(today), counted(run)
     if not (has_same_samples and before and after) or before.passes == after.passes:

@@ -65,13 +65,14 @@ def all_seconds(run: Observation) -> np.ndarray:
     return np.maximum(slowest_rank(run).step_seconds or [run.result.wall_seconds], 1e-9)
 
 
-def timed(run: Observation, most_steps: int | None = None) -> Timed:
+def timed(run: Observation, most_steps: int | None = None, finds_warm_up: bool = True) -> Timed:
     """The steps that count, and their times. `most_steps` cuts runs to the same batches."""
     rank, seconds = slowest_rank(run), phases.warm(run, all_seconds(run))[:most_steps]
     every = np.arange(len(seconds))
     if len(steps := np.setdiff1d(every, phases.steps_of(run))) <= _MOSTLY * len(every):
         steps = every  # Evaluating is part of this job's every step.
-    cold, steps = np.split(steps, [warm_up(seconds[steps])])
+    start = warm_up(seconds[steps])
+    cold, steps = np.split(steps, [start if finds_warm_up else min(start, LEAST_WARM_UP)])
     done = _share_of_a_batch(rank.rows_per_step, len(seconds))[steps]
     whole = seconds[steps] + (1 - done) * seconds[steps].sum() / done.sum()
     stalled = whole > _STALL * np.quantile(whole, 1 - _MOSTLY)

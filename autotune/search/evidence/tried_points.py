@@ -143,6 +143,10 @@ class Points:
             return epochs.steps_of_a_check(self.job, self.tried[point].surveys[-1])
         return self.job.step_limit if any(run.has_phases for run in self.runs) else self.job.steps
 
+    def checks(self, tried: Tried) -> list[Observation]:
+        """A point's repeats. Once checks last two epochs, only those that did."""
+        return [r for r in tried.repeats if not self.checks_epochs or epochs.is_check(self.job, r)]
+
     def lacks_epoch_check(self, tried: Tried) -> bool:
         """Whether its speed is of its first steps, and so does not compare with today's."""
         return bool(tried.speed and self.today.epoch_check_steps and not tried.epoch_check_steps)

@@ -12,6 +12,7 @@ from autotune.search.explain.words import name
 from autotune.search.propose.expected_gain import ExpectedGain
 from autotune.units import format_size
 
+_NOTABLE = 0.25  # Of a step.
 _DRIFT = 1.5  # Between runs of one point. Processes differ by up to a quarter.
 _EPOCHS = 1.4  # In `steps`, so that the usual `max_steps` holds two.
 _LONGEST_EPOCH = 1000  # Steps. What follows a longer one takes little from a gain.
@@ -75,7 +76,7 @@ def warnings(
     if chosen:
         yield from _of_speeds(points, chosen)
     if fault := points.epoch_check[1]:
-        yield f"Today's point did not get through two epochs in a trial. {fault}"
+        yield f"Today's point did not get through a longer run. {fault}"
     if lost_net:
         yield (
             "A faster point would fit with `spill` as a net, but no setting with one passed its "
@@ -91,10 +92,8 @@ def warnings(
 def coverage(points: Points, chosen: Tried) -> Iterator[str]:
     """Says whether the speeds hold evaluations and saves, and else how to have them counted."""
     ours, theirs = chosen.speed, points.today.speed
-    if steps := chosen.epoch_check_steps:
-        has_phases = any(run.has_phases for run in chosen.repeats)
-        held = "their evaluations or saves" if has_phases else "no evaluation or save"
-        yield f"The pick ran for two epochs or to the job's end: {steps:,} steps, with {held}."
+    if chosen.epoch_check_steps:
+        yield _of_a_long_check(chosen, points.today)
         return
     if chosen is points.today or not (ours and theirs) or points.phase_seconds is not None:
         return
@@ -109,6 +108,18 @@ def coverage(points: Points, chosen: Tried) -> Iterator[str]:
     if points.job.steps < (steps := math.ceil(_EPOCHS * max(periods, default=0))) < _LONGEST_EPOCH:
         text += f" With `steps: {steps}`, a search would see and count any that end an epoch."
     yield text
+
+
+def _of_a_long_check(chosen: Tried, today: Tried) -> str:
+    check = max((run for run in chosen.repeats if run.ok), key=lambda run: run.steps)
+    held = "with evaluations or saves" if check.has_phases else "with no evaluation or save"
+    text = f"The pick was timed over {check.steps_done:,} steps, {held} between them."
+    timed = (run for one in (chosen, today) if one.speed for run in one.speed.counted)
+    if check.steps_done < check.steps:
+        return f"{text} The job then ended. Its start and what follows its last step do not count."
+    if any(run.cold_seconds > _NOTABLE * run.step_seconds for run in timed):
+        return f"{text} A slow beginning, as when a cache fills, does not count."
+    return text
 
 
 def _of_speeds(points: Points, chosen: Tried) -> Iterator[str]:

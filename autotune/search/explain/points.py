@@ -22,6 +22,7 @@ from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain import on_demand, point_caveats, spill
 from autotune.search.explain.words import name
 from autotune.search.findings import Finding, Findings
+from autotune.search.propose.point_runs import MOST_RUNS
 from autotune.units import format_size, size_rounded_up
 
 NEEDS_RUNS = (
@@ -239,10 +240,10 @@ def _close_calls(points: Points, chosen: Tried) -> Iterator[str]:
         elif looks_faster and speedup.unended_warm_up(ours, rival.speed) > _HIDDEN:
             yield f"{what} has faster steps, but the pick may still be warming up: raise `steps`."
         elif rival is hope:
-            is_spent = len(points.runs) + 1 >= points.job.budget.trials
+            is_spent = len(points.checks(rival)) < MOST_RUNS
             yield (
                 f"{what} ran {_times(gain)}. That is within the noise, so it is not exported. "
-                f"More {'`budget.trials` or ' * is_spent}`steps` narrow the interval."
+                f"More {'`budget` or ' * is_spent}`steps` narrow the interval."
             )
         elif looks_faster and gain.low <= 1:
             yield f"{what} ran {gain.estimate - 1:.0%} faster than the pick, within the noise."

@@ -52,7 +52,7 @@ def details(use: TimeUse | None, has_gpu: bool, runs: Sequence[Observation]) -> 
         most = max(rank.loader_workers or 0 for run in runs for rank in run.result.ranks)
         advice = f"Try more workers (`num_workers`){pinning}."
         if any(rank.dataset_copies > 1 for run in runs for rank in run.result.ranks):
-            advice = "More can help only once its dataset splits itself among them."
+            advice = "More can help if its dataset splits itself among them."
         elif most > (use.loader_workers or 0):
             advice = f"{most} were tried too. If they restart often, try `persistent_workers`."
         yield (

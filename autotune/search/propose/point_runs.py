@@ -13,7 +13,7 @@ from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.propose.expected_gain import ExpectedGain, hoped_rate
 from autotune.search.propose.orders import Batches, Order
 
-_MOST_RUNS = 3  # Surveys of one point, and repeats of it.
+MOST_RUNS = 3  # Surveys of one point, and repeats of it.
 _FOR_A_NEW_POINT = 2  # Its final run, and today's point again.
 _FOR_A_CLOSE_CALL = 3
 _MOST_ON_DEMAND = 2  # Points that try it.
@@ -61,7 +61,8 @@ class PointRuns:
         if not hope or hope is pick(points):
             return []
         # A close call against today's point. Each side runs in turn, on one GPU.
-        sides = [one for one in (hope, points.today) if len(one.repeats) <= len(hope.repeats)]
+        made = {one: len(points.checks(one)) for one in (hope, points.today)}
+        sides = [one for one in made if made[one] <= made[hope]]
         is_affordable = len(sides) + bool(job.gpus) <= runs_left
         return [
             [self._order("repeat", points, s.point, s.on_demand) for s in sides]
@@ -79,8 +80,9 @@ class PointRuns:
             owed = [
                 self._order("repeat", points, one.point, one.on_demand)
                 for one in (points.today, chosen)
-                if len(one.repeats) < _MOST_RUNS and not any(run.ran_out for run in one.repeats)
-                if _checks_passed(points, one) < rounds
+                if len(points.checks(one)) < MOST_RUNS
+                and not any(run.ran_out for run in one.repeats)
+                if sum(run.ok for run in points.checks(one)) < rounds
                 if one is points.today or one.repeats or rounds > 1 or not self._job.gpus
             ]
             if owed:
@@ -106,21 +108,15 @@ class PointRuns:
         steps = steps or (
             points.steps_of_a_check(point) if purpose == "repeat" else self._job.steps
         )
-        what += " for two epochs" * (steps > self._job.step_limit)
+        what += f" for {steps:,} steps" * (steps > self._job.step_limit)
         return Order(purpose, (Candidate(config, point),), steps, what)
-
-
-def _checks_passed(points: Points, tried: Tried) -> int:
-    """Its repeats that worked. Once today's point has run for two epochs, only those that did."""
-    worked = (run for run in tried.repeats if run.ok)
-    return sum(not points.checks_epochs or epochs.is_check(points.job, run) for run in worked)
 
 
 def _may_be_repeated(points: Points, tried: Tried) -> bool:
     """Of the points with a modest gain only the first is, or else one would pass by luck."""
     first = next((one for one in points.working if one.repeats and one is not points.today), tried)
     is_clear = (gain := points.speedup(tried)) and gain.estimate >= _MODEST_GAIN
-    return len(tried.repeats) < _MOST_RUNS and bool(tried is first or is_clear)
+    return len(points.checks(tried)) < MOST_RUNS and bool(tried is first or is_clear)
 
 
 def _worth_keeping(points: Points) -> Tried | None:
@@ -166,4 +162,4 @@ def _in_doubt(points: Points) -> list[Parameters]:
         ):
             rivals.append(point)
     runs = {point: len(points.tried[point].surveys) for point in (leader, *rivals) if rivals}
-    return sorted((point for point in runs if runs[point] < _MOST_RUNS), key=runs.__getitem__)
+    return sorted((point for point in runs if runs[point] < MOST_RUNS), key=runs.__getitem__)
