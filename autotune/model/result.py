@@ -185,7 +185,7 @@ class TriedPoint(Judged):
     least_bytes: int | None = None
     headroom_bytes: int | None = None
     on_demand: bool = False  # The same parameters again, with `recompute:on_demand`.
-    epoch_check_steps: int = 0  # If its speed is from a check of two epochs, that run's steps.
+    epoch_check_steps: int = 0  # If its speed is from a check of two epochs, the steps it could do.
     stopped_early: bool = False  # Only in stored results: its figures rest on a few steps.
 
 

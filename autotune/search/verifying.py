@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -12,16 +12,16 @@ from autotune.configs.torch_options import release
 from autotune.doctor import prices
 from autotune.errors import BadInput
 from autotune.jobfile import Job
-from autotune.jobfile.placeholders import names
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.points import label, typed
-from autotune.model.result import REJECTED, Evidence, Judged, Ratio, SearchResult
+from autotune.model.result import Evidence, Judged, Ratio, SearchResult
 from autotune.outputs import export
 from autotune.outputs.progress import ProgressLines
 from autotune.search import loop
+from autotune.search.decide import regressions
 from autotune.search.decide.fits import capacity_bytes
-from autotune.search.evidence import replay_costs, step_time
+from autotune.search.evidence import epochs, replay_costs
 from autotune.search.evidence import speedup as speedups
 from autotune.search.evidence.plan import Plan
 from autotune.search.evidence.replays import Conditions
@@ -29,7 +29,7 @@ from autotune.search.evidence.setting_memory import predicted
 from autotune.search.evidence.speedup import Speed
 from autotune.search.evidence.tried_points import Need, Points
 from autotune.search.evidence.tried_settings import Settings
-from autotune.search.explain.words import name, purpose
+from autotune.search.explain.words import purpose
 from autotune.search.propose.orders import Batches, Order
 from autotune.search.session import Session
 from autotune.search.store import fingerprint
@@ -38,15 +38,8 @@ from autotune.search.store.journal import Journal
 from autotune.search.todays_setting import TodaysSetting
 from autotune.traces import Trace
 from autotune.trials.ray.cluster import Cluster
-from autotune.units import format_size
 
-_GROWTH_ALLOWED = 0.01
-_LOOSE_GROWTH_ALLOWED = 0.25  # Between runs that met other batches.
-_HOST_GROWTH_ALLOWED = 0.1
-_SLOWDOWN_ALLOWED = 0.05  # One machine differs by about this from day to day.
-_PHASES_ALLOWED = 0.5  # With evaluations and saves, which also wait for the disk.
 _ROUNDS = 2
-_TOO_NOISY = "but the runs differ too much to be sure. Verify again on an idle machine."
 
 Pair = tuple[Candidate, Candidate]  # The export, and its rival.
 
@@ -105,9 +98,9 @@ def verify(
                 script = export.render(variables, "shell")
                 now, other, speedup = _measure(session, pair, script, result)
                 own = [run for run in session.runs() if run.exported_script]
-        doubts, covered = [_why_incomparable(result, own)], _coverage(own)
+        doubts, covered = [regressions.why_incomparable(result, own)], _coverage(own)
         if not doubts[0]:
-            slower, noisy = _against_the_search(result, own, Journal(folder).observations(point))
+            slower, noisy = regressions.of_speed(result, own, Journal(folder).observations(point))
     elif not is_todays:
         raise BadInput(f"{job.path}: its trace is of today's point. Verify the pick on a GPU.")
     elif job.trace is None:
@@ -121,31 +114,27 @@ def verify(
         newer = _newer_torch(installed, trace.stated_torch or searched_with)
         is_upgraded = bool(newer) and release(installed or "") != release(searched_with or "")
         doubts = [newer or "", "Cannot compare speed: only the job's trace was replayed."]
-    regressions = _regressions(result, result.best, now, other) + slower
-    edited, unpatched = _against_the_files(job, point)
-    regressions += edited
+    found = regressions.of_memory(result, result.best, now, other) + slower
+    edited, unpatched = regressions.of_files(job, point)
+    found += edited
     doubts.append(unpatched)
     if speedup and speedup.high < 1:
-        regressions.append(f"It is now slower than today's point: {speedup.estimate:.2f} times.")
+        found.append(f"It is now slower than today's point: {speedup.estimate:.2f} times.")
     elif speedup and speedup.low < 1 and (speedup.estimate < 1 or job.goal == "speed"):
         way = "slower" if speedup.estimate < 1 else "faster"
-        noisy.append(f"The pick was {way} than today's point, {_TOO_NOISY}")
+        noisy.append(f"The pick was {way} than today's point, {regressions.TOO_NOISY}")
     now.parameters = other.parameters = typed(point)
     return Verification(
-        ok=not (regressions or is_upgraded),
+        ok=not (found or is_upgraded),
         evidence=now.evidence,
-        regressions=regressions,
-        unchecked=" ".join(filter(None, doubts if regressions else doubts + noisy)) or None,
+        regressions=found,
+        unchecked=" ".join(filter(None, doubts if found else doubts + noisy)) or None,
         covered=covered,
         before=result.best,
         now=now,
         rival=other,
         speedup=speedup,
     )
-
-
-def _counts_phases(result: SearchResult) -> bool:
-    return bool(result.time_use and result.time_use.counts_phases)
 
 
 def _coverage(runs: list[Observation]) -> str:
@@ -155,79 +144,11 @@ def _coverage(runs: list[Observation]) -> str:
     return f"It ran {steps} steps. They held no evaluation or save, so those were not checked."
 
 
-def _timed(runs: Iterable[Observation], with_phases: bool) -> list[step_time.Timed]:
-    whole = (step_time.timed(run) for run in runs if run.ok)
-    return [one.with_phases() if with_phases else one for one in whole]
-
-
-def _why_incomparable(result: SearchResult, runs: list[Observation]) -> str:
-    """Says why the export's runs cannot be held against its step time in the search."""
-    if not any(run.ok for run in runs):
-        return ""
-    if not (result.best and result.best.evidence == "measured" and result.best.step_seconds):
-        return "Cannot compare speed: the search did not time the export. Search again here."
-    card = next((rank.device_name for rank in runs[0].result.ranks), "")
-    ours, theirs = card or runs[0].result.processor, result.device_name or result.processor
-    return (ours != theirs) * (
-        f"Cannot compare speed: the search ran on {theirs or 'an unknown machine'}, and this "
-        f"ran on {ours}. Verify there, or search again here."
-    )
-
-
-def _against_the_search(
-    result: SearchResult, runs: list[Observation], searched: list[Observation]
-) -> tuple[list[str], list[str]]:
-    """Holds the export's runs against its step time in the search: regressions, and doubts."""
-    was = result.best and result.best.step_seconds
-    if not (was and (timed := _timed(runs, _counts_phases(result)))):
-        return [], []
-    now = Speed(1, timed, timed)
-    # The search's runs are taken to have varied as these did.
-    then = [one._replace(seconds=one.seconds * was / now.step_seconds) for one in timed]
-    slowdown = speedups.over(Speed(1, then, then), now)
-    change = f"A step took {was * 1000:.4g} ms, and now takes {now.step_seconds * 1000:.4g} ms"
-    if slowdown.low > 1 + _SLOWDOWN_ALLOWED:
-        return [f"{change}."], []
-    alone = (run for run in reversed(searched) if run.ok and not run.in_turn)
-    if last := next((run for run in alone if run.purpose != "inspect"), None):
-        before = step_time.timed(last, runs[0].steps).with_phases().step_seconds
-        after = min(one.with_phases().step_seconds for one in timed)
-        if all(one.aside_seconds for one in timed) and after > before * (1 + _PHASES_ALLOWED):
-            sizes = f"{before * 1000:.4g} ms, and now takes {after * 1000:.4g} ms"
-            return [f"With the evaluations and saves, a step took {sizes}."], []
-    is_open = slowdown.estimate > 1 + 2 * _SLOWDOWN_ALLOWED
-    return [], [f"{change}, {_TOO_NOISY}"] * is_open
-
-
-def _against_the_files(job: Job, point: Parameters) -> tuple[list[str], str]:
-    """Holds the settings files against the result: regressions, and a doubt.
-
-    Trials get the pick's values whatever the files hold, and the real job does not.
-    """
-    picked, today = (
-        [
-            (path, key)
-            for path, entries in job.at(one).real_files.items()
-            for key, text in entries.items()
-            if not job.originals[path].holds(key, text)
-        ]
-        for one in (point, job.grid.today)
-    )
-    if not picked:
-        return [], ""
-    path, key = picked[0]
-    other = f"{path} has another `{key}` than the result"
-    # Before the patch, a file may lack a key, or hold anything where `files` has a constant.
-    if any(k in job.originals[p].values and names(job.files[p][k], {}, {}) for p, k in today):
-        return [f"{other}, and the job's files do not hold today's values either."], ""
-    return [], f"{other}. It was checked as if patched."
-
-
 def _measure(
     session: Session, pair: Pair, script: str, result: SearchResult
 ) -> tuple[Judged, Judged, Ratio | None]:
     """Runs the two in rounds, with today's point if theirs is another."""
-    job, (ours, rival), with_phases = session.job, pair, _counts_phases(result)
+    job, (ours, rival), with_phases = session.job, pair, regressions.counts_phases(result)
     steps = _steps(job, result, ours.parameters)
     where = f" at {label(ours.parameters, job.grid.choices)}" * bool(ours.parameters)
     orders = [
@@ -261,7 +182,7 @@ def _measure(
     )
     judged = Settings(plan, session.runs(ours.parameters)).judged
     for one in pair if with_phases else ():
-        if speed := _speed(session, one):
+        if speed := _speed(session, one, result):
             judged[one].step_seconds = speed.step_seconds
     if ours.parameters == today.parameters:
         return judged[ours], judged[rival], None
@@ -277,20 +198,22 @@ def _measure(
         judged[ours].outcome, judged[ours].reason = tried.ending, tried.reason
     if not with_phases:
         return judged[ours], judged[rival], points.speedup(tried)
-    now, theirs = (_speed(session, one) for one in (ours, today))
+    now, theirs = (_speed(session, one, result) for one in (ours, today))
     return judged[ours], judged[rival], speedups.over(now, theirs) if now and theirs else None
 
 
 def _steps(job: Job, result: SearchResult, point: Parameters) -> int:
     """The length of the search's own checks at a point."""
-    rows = result.tuning.points if result.tuning else []
+    rows = result.tuning.points if result.tuning and epochs.are_allowed(job) else []
     own = (row.epoch_check_steps for row in rows if row.parameters == typed(point))
-    return max(job.step_limit if _counts_phases(result) else job.steps, *own, 0)
+    return max(job.step_limit if regressions.counts_phases(result) else job.steps, *own, 0)
 
 
-def _speed(session: Session, candidate: Candidate) -> Speed | None:
+def _speed(session: Session, candidate: Candidate, result: SearchResult) -> Speed | None:
     """A candidate's speed, with the evaluations and saves."""
-    timed = _timed((run for run in session.runs() if run.candidate == candidate), True)
+    timed = regressions.timed_runs(
+        (run for run in session.runs() if run.candidate == candidate), result
+    )
     return Speed(session.job.grid.samples[candidate.parameters], timed, timed) if timed else None
 
 
@@ -313,28 +236,3 @@ def _newer_torch(installed: str | None, recorded: str | None) -> str | None:
         f"Cannot check torch {installed} here: the trace is from torch {recorded}, and "
         "another release may ask for other memory. Verify on a GPU, or record a new trace."
     )
-
-
-def _regressions(result: SearchResult, before: Judged, now: Judged, rival: Judged) -> list[str]:
-    found = [now.reason] if now.outcome in REJECTED else []
-    longest = before.highest_reserved_bytes if _counts_phases(result) else None
-    was, size = longest or before.peak_reserved_bytes or 0, now.peak_reserved_bytes or 0
-    # Peaks compare closely only between runs of the same steps; otherwise efficiency does.
-    is_alike = result.seeded is not False and before.evidence == now.evidence
-    loose = max(was, before.highest_reserved_bytes or 0) * (1 + _LOOSE_GROWTH_ALLOWED)
-    if was and size > (was * (1 + _GROWTH_ALLOWED) if is_alike else loose):
-        found.append(f"Peak reserved rose from {format_size(was)} to {format_size(size)}.")
-    elif not is_alike and _less_efficient(now, before):
-        found.append(f"Efficiency fell from {before.efficiency:.1%} to {now.efficiency:.1%}.")
-    # Once the card is full, growth shows on the host. On a GPU, how much moves there varies.
-    spilled, spills = before.peak_spilled_bytes or 0, now.peak_spilled_bytes or 0
-    allowed = _GROWTH_ALLOWED if is_alike and now.evidence == "predicted" else _HOST_GROWTH_ALLOWED
-    if was and spills - spilled > allowed * (was + spilled):
-        found.append(f"Its spill rose from {format_size(spilled)} to {format_size(spills)}.")
-    if rival.outcome not in REJECTED and _less_efficient(now, rival):
-        found.append(f"It now wastes more memory than {name(rival.config)}.")
-    return found
-
-
-def _less_efficient(one: Judged, other: Judged) -> bool:
-    return (one.efficiency or 1) * (1 + _GROWTH_ALLOWED) < (other.efficiency or 0)

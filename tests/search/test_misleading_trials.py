@@ -205,4 +205,6 @@ def test_the_first_epoch_counts_in_a_job_that_ends_after_two(search, tmp_path):
 
     result = search(Neox(tmp_path, change=ends), IN_EPOCHS)
     assert result.tuning.speedup.estimate == pytest.approx(953 / 323, rel=0.02)
+    checked = verify(RunFolder(tmp_path / "run"), cluster=Neox(tmp_path, change=ends))
+    assert checked.ok and checked.speedup.estimate == pytest.approx(953 / 323, rel=0.02)
     assert "what follows its last step do not count" in " ".join(result.verdict.details)

@@ -14,14 +14,14 @@ _OF_A_STREAM = 5  # The epoch that a loader without a length is taken to have, i
 _STEPS_BEYOND = 3  # The second epoch's end counts in the step that follows it.
 
 
-def are_short(job: Job, survey: Observation) -> bool:
-    """Whether two epochs outlast the usual check, and the job file leaves room for them.
+def are_allowed(job: Job) -> bool:
+    """A job that may write or connect could really save or upload at an epoch's end."""
+    return not (job.max_steps or job.writable or job.network)
 
-    A job that may write or connect could really save or upload at an epoch's end.
-    """
-    if job.max_steps or job.writable or job.network:
-        return False
-    if not survey.ok or survey.steps_done < survey.steps:
+
+def are_short(job: Job, survey: Observation) -> bool:
+    """Whether two epochs outlast the usual check, and the job file leaves room for them."""
+    if not (are_allowed(job) and survey.ok) or survey.steps_done < survey.steps:
         return False
     steps, seconds = _steps_of_two(survey), step_time.timed(survey).step_seconds
     return job.step_limit < steps <= _SHARE_OF_TIME * job.budget.time / seconds
@@ -32,7 +32,7 @@ def steps_of_a_check(job: Job, survey: Observation) -> int:
 
 
 def is_check(job: Job, run: Observation) -> bool:
-    return run.purpose in ("repeat", "final") and run.steps > job.step_limit and not job.max_steps
+    return run.purpose in ("repeat", "final") and run.steps > job.step_limit and are_allowed(job)
 
 
 def timed(check: Observation) -> step_time.Timed:

@@ -1,25 +1,20 @@
 """What the runs so far say about each point of the job: its fate, its speed and its memory."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.jobfile import Job
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.result import Ratio
-from autotune.search.evidence import counted_work, epochs, phases, same_training, speedup, step_time
+from autotune.search.evidence import counted_work, endings, epochs, phases, speedup, step_time
+from autotune.search.evidence.endings import Ending
 from autotune.search.evidence.speedup import Speed
 
-FEWEST_STEPS = 5  # Of a job that ends by itself.
-
-_LEAST_SHARE = 0.75  # Of the steps, or else the samples, that today's point did.
 _LUCKY = 1.15  # Surveys that were so much faster than the repeats do not choose alone.
-
-Ending = Literal["ok", "oom", "wrong_loss", "failed"]
 
 
 class Need(NamedTuple):
@@ -296,7 +291,7 @@ class Points:
         if all(run in todays for run in self.runs if run.ok and epochs.is_check(self.job, run)):
             return tried
         speed = replace(tried.speed, counted=list(map(epochs.timed, passed)))
-        return replace(tried, speed=speed, epoch_check_steps=passed[-1].steps_done)
+        return replace(tried, speed=speed, epoch_check_steps=passed[-1].steps)
 
     def _timed(self, runs: list[Observation]) -> list[step_time.Timed]:
         whole = [step_time.timed(r, self.job.steps) for r in runs if self._ending(r)[0] == "ok"]
@@ -304,21 +299,8 @@ class Points:
         return whole if most is None else [one.with_phases(most) for one in whole]
 
     def _ending(self, run: Observation) -> tuple[Ending, str]:
-        if not run.ok:
-            return "oom" if run.ran_out else "failed", run.result.reason
-        job, today = self.job, [one for one in self._surveys(self.job.grid.today) if one.ok]
-        # Where today's point overflows and recovers, as float16 jobs do, only the end counts.
-        losses = (loss for one in today for rank in one.result.ranks for loss in rank.losses)
-        start = 0 if all(map(math.isfinite, losses)) else -1
-        if not all(math.isfinite(x) for rank in run.result.ranks for x in rank.losses[start:]):
-            return "wrong_loss", "Its loss was not finite."
-        done = run.steps_done
-        larger = job.grid.samples[run.candidate.parameters] / job.grid.samples[job.grid.today]
-        longer = (r for r in self._repeats(job.grid.today) if r.ok and epochs.is_check(job, r))
-        for usual in [*(longer if epochs.is_check(job, run) else ()), *today][:1]:
-            if other := same_training.difference(usual, run, has_same_samples=larger == 1):
-                return "failed", other
-        wanted = _LEAST_SHARE * (today[0].steps_done if today else job.steps) / max(larger, 1)
-        if done < max(wanted, min(FEWEST_STEPS, job.steps)):
-            return "failed", f"The job ended after {done} of {job.steps} steps, too few to time."
-        return "ok", ""
+        today = self.job.grid.today
+        checks = (one for one in self._repeats(today) if one.ok and epochs.is_check(self.job, one))
+        surveys = [one for one in self._surveys(today) if one.ok]
+        alike = next(checks, None) if epochs.is_check(self.job, run) else None
+        return endings.of(self.job, run, surveys, alike)

@@ -1,13 +1,12 @@
 """Adds the points to a result: their table and front, and the pick in words."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-from autotune.configs import EXPANDABLE, ON_DEMAND, Config
-from autotune.model.points import label, typed
+from autotune.configs import EXPANDABLE, Config
+from autotune.model.points import typed
 from autotune.model.result import (
     Judged,
-    Outcome,
     Ratio,
     SearchResult,
     TriedPoint,
@@ -16,10 +15,10 @@ from autotune.model.result import (
     fastest_for_their_memory,
 )
 from autotune.search.decide.best_point import fitting, needs_net, pick
-from autotune.search.decide.fits import fits
 from autotune.search.evidence import headroom, speedup
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain import on_demand, point_caveats, spill
+from autotune.search.explain.point_rows import label_of, row_of, set_memory
 from autotune.search.explain.words import name
 from autotune.search.findings import Finding, Findings
 from autotune.search.propose.point_runs import MOST_RUNS
@@ -41,20 +40,16 @@ _FIRST_STEPS_ONLY = "was timed in its first steps only. Raise `budget` and run a
 _NOTABLE = 0.005  # Of the peak.
 _HIDDEN = 0.05  # Of the step time: a cost outside it that is worth a word.
 _CYCLES = 2.5  # From one stall to the next, that a run needs to show their cost.
-_MEMORY_FIELDS = (
-    *("config", "evidence", "efficiency", "recomputed_share", "highest_reserved_bytes"),
-    *("peak_requested_bytes", "peak_reserved_bytes", "peak_spilled_bytes"),
-)
 
 
 def add(result: SearchResult, findings: Findings, points: Points, found: Finding | None) -> None:
     """`result` speaks of the allocator so far. Only the gist of that verdict is repeated here."""
     job, chosen = points.job, pick(points)
-    rows = {tried: _row(points, tried, chosen) for tried in points.all}
+    rows = {tried: row_of(points, tried, chosen) for tried in points.all}
     today = result.baselines.current = Judged(**rows[points.today].model_dump())
     today.outcome = "baseline" if today.outcome == "accepted" else today.outcome
     if chosen and result.best and job.gpus:
-        _set_memory(rows[chosen], result.best, chosen)
+        set_memory(rows[chosen], result.best, chosen)
     elif chosen and result.best:
         result.best.runs = rows[chosen].runs
     largest = max(fitting(points), key=lambda tried: tried.need.needed_bytes, default=None)
@@ -132,72 +127,12 @@ def _unreached_stalls(points: Points, ours: speedup.Speed) -> str | None:
         if share > _HIDDEN and gain.estimate * (1 + share) > 1 + _HIDDEN:
             first = min(run.first_stall for run in theirs.counted) * theirs.samples / ours.samples
             return (
-                f"{_label(rival, points.job.grid.choices)} met stalls, as at an epoch's end, which "
-                f"the pick's runs were too short to reach. It may be up to {gain.high:.2f} times "
-                f"as fast. Search again with `steps: {math.ceil(_CYCLES * first)}`."
+                f"{label_of(rival, points.job.grid.choices)} met stalls, as at an epoch's end, "
+                "which the pick's runs were too short to reach. It may be up to "
+                f"{gain.high:.2f} times as fast. Search again with "
+                f"`steps: {math.ceil(_CYCLES * first)}`."
             )
     return None
-
-
-def _row(points: Points, tried: Tried, chosen: Tried | None) -> TriedPoint:
-    run, speed = next((one for one in tried.surveys if one.ok), tried.surveys[-1]), tried.speed
-    outcome, reason = _outcome(points, tried, chosen)
-    row = TriedPoint(
-        config=run.candidate.text,
-        parameters=typed(tried.point),
-        label=_label(tried, points.job.grid.choices),
-        on_demand=tried.on_demand,
-        recomputed_share=run.recomputed_share,
-        evidence="measured",
-        outcome=outcome,
-        reason=reason,
-        epoch_check_steps=tried.epoch_check_steps,
-        runs=len(tried.surveys) + len(tried.repeats),
-        step_seconds=speed.step_seconds if speed else None,
-        samples_per_second=speed.rate if speed else None,
-        samples_per_step=points.job.grid.samples[tried.point],
-    )
-    if speed and run.peak_reserved_bytes:
-        row.peak_requested_bytes = run.peak_requested_bytes or None
-        row.peak_reserved_bytes = run.peak_reserved_bytes
-        alike = (one for one in (run, *tried.repeats) if one.ok and one.candidate == run.candidate)
-        row.highest_reserved_bytes = max(one.peak_reserved_bytes for one in alike)
-        row.peak_spilled_bytes = run.peak_spilled_bytes
-        held_bytes = run.peak_reserved_bytes + run.peak_spilled_bytes
-        row.efficiency = run.peak_requested_bytes / held_bytes or None
-        _set_memory(row, row, tried)
-    return row
-
-
-def _set_memory(row: TriedPoint, setting: Judged, tried: Tried) -> None:
-    """Gives a row the memory of `setting`: of its own run, or for the pick of the export."""
-    for field in _MEMORY_FIELDS:
-        setattr(row, field, getattr(setting, field))
-    row.least_bytes, row.headroom_bytes = tried.need.needed_bytes, tried.need.headroom_bytes
-    # What recomputes or spills fills the card, and makes room for a long batch when one comes.
-    peak_bytes, gives_way = row.peak_reserved_bytes or 0, tried.on_demand or row.peak_spilled_bytes
-    with_room = row.least_bytes if gives_way else peak_bytes + row.headroom_bytes
-    row.needed_bytes = max(peak_bytes, with_room, row.highest_reserved_bytes or 0)
-
-
-def _outcome(points: Points, tried: Tried, chosen: Tried | None) -> tuple[Outcome, str]:
-    if tried.ending != "ok":
-        return tried.ending, tried.reason
-    if tried is chosen:
-        return "accepted", ""
-    if not fits(tried.need.peak_bytes, points.limit_bytes):
-        return "oom", "It needs more memory than the limit."
-    if tried is points.today:
-        return "baseline", ""
-    if not fits(tried.need.needed_bytes, points.limit_bytes):
-        return "oom", "It leaves too little headroom for long batches."
-    ours, theirs = (one.speed.rate if one and one.speed else 0 for one in (tried, chosen))
-    is_slow = ours * (1 + points.job.max_slowdown) < theirs
-    return ("slow", "") if is_slow else ("larger", "It was not shown to be better.")
-
-
-def _label(tried: Tried, names: Collection[str] = ()) -> str:
-    return " ".join(filter(None, (label(tried.point, names), ON_DEMAND * tried.on_demand)))
 
 
 def _times(gain: Ratio) -> str:
@@ -210,7 +145,7 @@ def _headline(points: Points, chosen: Tried, rows: dict[Tried, TriedPoint]) -> s
     unit = "samples" if points.job.samples else "steps"
     if chosen.speed and points.unconfirmed_samples():
         rate, unit = 1 / chosen.speed.step_seconds, "steps"
-    what, speed = _label(chosen), f"{rate:,.{1 if rate >= 10 else 2}f} {unit} a second"
+    what, speed = label_of(chosen), f"{rate:,.{1 if rate >= 10 else 2}f} {unit} a second"
     if chosen is points.today:
         return f"Today's point stays, of {len(points.tried)} tried: {what}, at {speed}."
     if gain is None:
@@ -230,7 +165,7 @@ def _close_calls(points: Points, chosen: Tried) -> Iterator[str]:
     for rival in fitting(points):
         if rival is chosen or not (ours and rival.speed):
             continue
-        gain, what = speedup.over(rival.speed, ours), _label(rival, names)
+        gain, what = speedup.over(rival.speed, ours), label_of(rival, names)
         looks_faster = gain.estimate > 1 + points.job.max_slowdown and points.job.goal == "speed"
         slower = speedup.phase_cost(rival.speed, ours) - speedup.phase_cost(ours, rival.speed)
         if points.lacks_epoch_check(rival):

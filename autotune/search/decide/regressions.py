@@ -1,0 +1,121 @@
+"""Holds what `verify` found against the stored result: its speed, its files and its memory."""
+
+from collections.abc import Iterable
+
+from autotune.jobfile import Job
+from autotune.jobfile.placeholders import names
+from autotune.model.candidate import Parameters
+from autotune.model.journal import Observation
+from autotune.model.result import REJECTED, Judged, SearchResult
+from autotune.search.evidence import epochs, step_time
+from autotune.search.evidence import speedup as speedups
+from autotune.search.evidence.speedup import Speed
+from autotune.search.explain.words import name
+from autotune.units import format_size
+
+_GROWTH_ALLOWED = 0.01
+_LOOSE_GROWTH_ALLOWED = 0.25  # Between runs that met other batches.
+_HOST_GROWTH_ALLOWED = 0.1
+_SLOWDOWN_ALLOWED = 0.05  # One machine differs by about this from day to day.
+_PHASES_ALLOWED = 0.5  # With evaluations and saves, which also wait for the disk.
+TOO_NOISY = "but the runs differ too much to be sure. Verify again on an idle machine."
+
+
+def counts_phases(result: SearchResult) -> bool:
+    return bool(result.time_use and result.time_use.counts_phases)
+
+
+def timed_runs(runs: Iterable[Observation], result: SearchResult) -> list[step_time.Timed]:
+    """Times runs in the way that the search timed its own."""
+    if result.tuning and any(point.epoch_check_steps for point in result.tuning.points):
+        return [epochs.timed(run) for run in runs if run.ok]
+    whole = (step_time.timed(run) for run in runs if run.ok)
+    return [one.with_phases() if counts_phases(result) else one for one in whole]
+
+
+def why_incomparable(result: SearchResult, runs: list[Observation]) -> str:
+    """Says why the export's runs cannot be held against its step time in the search."""
+    if not any(run.ok for run in runs):
+        return ""
+    if not (result.best and result.best.evidence == "measured" and result.best.step_seconds):
+        return "Cannot compare speed: the search did not time the export. Search again here."
+    card = next((rank.device_name for rank in runs[0].result.ranks), "")
+    ours, theirs = card or runs[0].result.processor, result.device_name or result.processor
+    return (ours != theirs) * (
+        f"Cannot compare speed: the search ran on {theirs or 'an unknown machine'}, and this "
+        f"ran on {ours}. Verify there, or search again here."
+    )
+
+
+def of_speed(
+    result: SearchResult, runs: list[Observation], searched: list[Observation]
+) -> tuple[list[str], list[str]]:
+    """Holds the export's runs against its step time in the search: regressions, and doubts."""
+    was = result.best and result.best.step_seconds
+    if not (was and (timed := timed_runs(runs, result))):
+        return [], []
+    now = Speed(1, timed, timed)
+    # The search's runs are taken to have varied as these did.
+    then = [one._replace(seconds=one.seconds * was / now.step_seconds) for one in timed]
+    slowdown = speedups.over(Speed(1, then, then), now)
+    change = f"A step took {was * 1000:.4g} ms, and now takes {now.step_seconds * 1000:.4g} ms"
+    if slowdown.low > 1 + _SLOWDOWN_ALLOWED:
+        return [f"{change}."], []
+    alone = (run for run in reversed(searched) if run.ok and not run.in_turn)
+    if last := next((run for run in alone if run.purpose != "inspect"), None):
+        before = step_time.timed(last, runs[0].steps).with_phases().step_seconds
+        after = min(one.with_phases().step_seconds for one in timed)
+        if all(one.aside_seconds for one in timed) and after > before * (1 + _PHASES_ALLOWED):
+            sizes = f"{before * 1000:.4g} ms, and now takes {after * 1000:.4g} ms"
+            return [f"With the evaluations and saves, a step took {sizes}."], []
+    is_open = slowdown.estimate > 1 + 2 * _SLOWDOWN_ALLOWED
+    return [], [f"{change}, {TOO_NOISY}"] * is_open
+
+
+def of_files(job: Job, point: Parameters) -> tuple[list[str], str]:
+    """Holds the settings files against the result: regressions, and a doubt.
+
+    Trials get the pick's values whatever the files hold, and the real job does not.
+    """
+    picked, today = (
+        [
+            (path, key)
+            for path, entries in job.at(one).real_files.items()
+            for key, text in entries.items()
+            if not job.originals[path].holds(key, text)
+        ]
+        for one in (point, job.grid.today)
+    )
+    if not picked:
+        return [], ""
+    path, key = picked[0]
+    other = f"{path} has another `{key}` than the result"
+    # Before the patch, a file may lack a key, or hold anything where `files` has a constant.
+    if any(k in job.originals[p].values and names(job.files[p][k], {}, {}) for p, k in today):
+        return [f"{other}, and the job's files do not hold today's values either."], ""
+    return [], f"{other}. It was checked as if patched."
+
+
+def of_memory(result: SearchResult, before: Judged, now: Judged, rival: Judged) -> list[str]:
+    found = [now.reason] if now.outcome in REJECTED else []
+    longest = before.highest_reserved_bytes if counts_phases(result) else None
+    was, size = longest or before.peak_reserved_bytes or 0, now.peak_reserved_bytes or 0
+    # Peaks compare closely only between runs of the same steps; otherwise efficiency does.
+    is_alike = result.seeded is not False and before.evidence == now.evidence
+    loose = max(was, before.highest_reserved_bytes or 0) * (1 + _LOOSE_GROWTH_ALLOWED)
+    if was and size > (was * (1 + _GROWTH_ALLOWED) if is_alike else loose):
+        found.append(f"Peak reserved rose from {format_size(was)} to {format_size(size)}.")
+    elif not is_alike and _less_efficient(now, before):
+        found.append(f"Efficiency fell from {before.efficiency:.1%} to {now.efficiency:.1%}.")
+    # Once the card is full, growth shows on the host. On a GPU, how much moves there varies.
+    spilled, spills = before.peak_spilled_bytes or 0, now.peak_spilled_bytes or 0
+    allowed = _GROWTH_ALLOWED if is_alike and now.evidence == "predicted" else _HOST_GROWTH_ALLOWED
+    if was and spills - spilled > allowed * (was + spilled):
+        found.append(f"Its spill rose from {format_size(spilled)} to {format_size(spills)}.")
+    if rival.outcome not in REJECTED and _less_efficient(now, rival):
+        found.append(f"It now wastes more memory than {name(rival.config)}.")
+    return found
+
+
+def _less_efficient(one: Judged, other: Judged) -> bool:
+    return (one.efficiency or 1) * (1 + _GROWTH_ALLOWED) < (other.efficiency or 0)
