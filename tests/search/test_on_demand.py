@@ -107,3 +107,8 @@ def test_a_point_does_not_lose_to_it_by_the_cost_of_being_recorded(search, tmp_p
     result = search(Checkpointing(tmp_path, change=host_bound), text)
     assert (result.best.config == ON_DEMAND) == (slower > 1)
     assert slower > 1 or result.best.parameters["batch"] == 8
+
+
+def test_a_hoped_for_speed_is_no_reason_to_try_a_batch_below_todays(search, tmp_path):
+    search(gpu := Checkpointing(tmp_path), f"{JOB}{SPACE}memory_limit: 24GiB\n")
+    assert min(point_of(spec)[0] for spec in gpu.specs) == 4

@@ -71,7 +71,7 @@ class ExpectedGain:
         gain = weights @ (deviation * (lead * special.ndtr(lead) + density))
         for point, twin in points.plain_twins.items():  # Checkpoints only help a point to fit.
             gain[self._row[point]] *= 1 - usable[self._row[twin]]
-        return np.asarray(gain * works * fits * self._has_reason(points, rates, usable))
+        return np.asarray(gain * works * fits * self._has_reason(points, usable))
 
     def _estimate(
         self, points: Points, rates: dict[Parameters, float], best: float, pending: list[Parameters]
@@ -91,9 +91,7 @@ class ExpectedGain:
         weights, mean, deviation = self._speed.estimate(rows, speeds, errors)
         return weights, mean, np.hypot(deviation, _ROUGHNESS)
 
-    def _has_reason(
-        self, points: Points, rates: dict[Parameters, float], usable: np.ndarray
-    ) -> np.ndarray:
+    def _has_reason(self, points: Points, usable: np.ndarray) -> np.ndarray:
         """Weighs each point by whether there is a reason to try its batch size.
 
         A batch below today's needs one: a larger cannot be used, or was seen to be slower, or the
@@ -112,6 +110,7 @@ class ExpectedGain:
             if one not in fitting(points) and not points.may_pass(one)
         ]
         may_fit = ~is_below[too_large].any(axis=0)
+        rates = {point: one.chosen_by.rate for point, one in points.tried.items() if one.chosen_by}
         seen, speeds = [self._row[point] for point in rates], np.array(list(rates.values()))
         if (is_below[np.ix_(seen, seen)] & (speeds[:, None] > _CLEARLY * speeds)).any():
             return np.asarray(may_fit)
