@@ -10,7 +10,7 @@ from autotune.model.journal import Observation
 from autotune.search.evidence import phases, step_time
 
 _SHARE_OF_TIME = 0.1  # Of `budget.time`, that the steps of today's check may take.
-_OF_A_STREAM = 5  # The epoch that a loader without a length is taken to have, in `steps`.
+_OF_A_STREAM = 5  # The epoch that a loader without a length is taken to have, in today's runs.
 _STEPS_BEYOND = 3  # The second epoch's end counts in the step that follows it.
 
 
@@ -23,12 +23,12 @@ def are_short(job: Job, survey: Observation) -> bool:
     """Whether two epochs outlast the usual check, and the job file leaves room for them."""
     if not (are_allowed(job) and survey.ok) or survey.steps_done < survey.steps:
         return False
-    steps, seconds = _steps_of_two(survey), step_time.timed(survey).step_seconds
+    steps, seconds = _steps_of_two(job, survey), step_time.timed(survey).step_seconds
     return job.step_limit < steps <= _SHARE_OF_TIME * job.budget.time / seconds
 
 
 def steps_of_a_check(job: Job, survey: Observation) -> int:
-    return max(_steps_of_two(survey), job.step_limit + 1)
+    return max(_steps_of_two(job, survey), job.step_limit + 1)
 
 
 def is_check(job: Job, run: Observation) -> bool:
@@ -41,9 +41,8 @@ def timed(check: Observation) -> step_time.Timed:
     return whole.with_phases() if phases.may_recur(check) else whole
 
 
-def _steps_of_two(run: Observation) -> int:
-    loading = (
-        rank for rank in run.result.ranks if rank.loader_workers is not None or rank.epoch_steps
-    )
-    steps = max((rank.epoch_steps or _OF_A_STREAM * run.steps for rank in loading), default=0)
-    return 2 * math.ceil(steps) + _STEPS_BEYOND
+def _steps_of_two(job: Job, run: Observation) -> int:
+    samples, ranks = job.grid.samples, run.result.ranks
+    guess = _OF_A_STREAM * job.steps * samples[job.grid.today] / samples[run.candidate.parameters]
+    lengths = (rank.epoch_steps or guess * (rank.loader_workers is not None) for rank in ranks)
+    return 2 * math.ceil(max(lengths, default=0)) + _STEPS_BEYOND
