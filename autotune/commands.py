@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -82,6 +83,7 @@ _TOKEN = re.compile(
 _HERE_DOCUMENT = re.compile(
     r"""(?sm)(?<!<)(?P<head><<-?[ \t]*["'\\]?(?P<mark>\w++)[^\n]*\n).*?^\t*(?P=mark)$"""
 )
+_CASE_PATTERN = re.compile(r"(\bcase +\S+ +in\b|;;(?!\s*esac\b))[\s\w|*?=.+-]*(?=\))")
 # Within a word, by the quote that is open: a line's continuation, or one character of its text.
 _CHARACTER = {
     "": re.compile(r"\\\n|\\?(.)", re.DOTALL),
@@ -112,8 +114,9 @@ def words(line: str) -> Iterator[Word]:
 
 
 def simple_commands(line: str) -> Iterator[list[Word]]:
-    """Yields the words of each command, without redirections, comments and here-documents."""
+    """Yields the words of each command, without redirections, comments, documents and patterns."""
     blanked = _HERE_DOCUMENT.sub(lambda found: found["head"].ljust(len(found[0])), line)
+    blanked = _CASE_PATTERN.sub(lambda found: found[1].ljust(len(found[0])), blanked)
     tokens = _TOKEN.finditer(blanked)
     for is_end, group in itertools.groupby(tokens, lambda token: bool(token["end"])):
         if not is_end:
@@ -137,8 +140,9 @@ def refuse_malformed(command: str | list[str]) -> None:
     """Raises BadInput for a line that YAML has broken: cut at a `#`, or split among its options."""
     if not isinstance(command, str):
         return
-    options = (words[0] for words in simple_commands(command) if words and words[0].text[:1] == "-")
-    for option in (one for one in options if command[one.places[-1][1] :][:1] not in (")", "|")):
+    after_a_word = {found.end() for found in re.finditer(r"[^\s&|(;][ \t]*\n\s*(?=-)", command)}
+    firsts = (words[0] for words in simple_commands(command) if words and words[0].text)
+    for option in (one for one in firsts if one.places[0][0] in after_a_word):
         raise BadInput(
             f"a line of the command starts with `{option.text.partition('=')[0]}`, which would not "
             "reach the job. End the line before it with `\\`, or indent all lines alike."
@@ -149,6 +153,18 @@ def refuse_malformed(command: str | list[str]) -> None:
             "the command is no whole shell line. If it has ` #`, where YAML starts a comment, "
             "write it on its own line below `command: |`."
         )
+
+
+def overrides(command: str | list[str], start: Path, variable: str) -> bool:
+    """Whether the command or one of its scripts sets a variable, and never looks at its value."""
+    line = command if isinstance(command, str) else shlex.join(command)
+    return any(
+        word.text.startswith(f"{variable}=")
+        for text in (line, *shell_scripts(command, start).values())
+        if not re.search(rf"\$\{{?{variable}", text)
+        for words in simple_commands(text)
+        for word in words
+    )
 
 
 def programs(command: str | list[str]) -> Iterator[list[str]]:

@@ -26,6 +26,10 @@ class Terminal(Console):
         fitted = (wrapping.prose(o, self.file) if isinstance(o, str) else o for o in objects)
         super().print(*fitted, **options)
 
+    def as_it_is(self, text: str, style: str | None = None) -> None:
+        """Prints what may be pasted, which one more line break would change."""
+        super().print(text, style=style)
+
 
 def show(result: SearchResult) -> None:
     console = Terminal()
@@ -43,18 +47,18 @@ def show(result: SearchResult) -> None:
         console.print(f"Warning: {line}", style="yellow")
     folder = Path(result.run_folder)
     folder = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    console.out(f"\nReport: {folder / 'report.html'}")
+    console.as_it_is(f"\nReport: {folder / 'report.html'}")
     if (where := result.mlflow).run_id:
         link = where.tracking_uri.startswith("http") and mlflow.link(where.tracking_uri, where)
-        console.out(f"MLflow: {link or f'autotune ui {shlex.quote(str(folder))}'}")
+        console.as_it_is(f"MLflow: {link or f'autotune ui {shlex.quote(str(folder))}'}")
     if not result.tuning:
         _say_next(console, result)
 
 
-def _say_next(console: Console, result: SearchResult) -> None:
+def _say_next(console: Terminal, result: SearchResult) -> None:
     if result.apply and result.verdict.kind != "keep":
         line = result.apply.whole_command or result.apply.commands[0]
-        console.out(wrapping.command(f"Next:   {line}", console.file), style="bold")
+        console.as_it_is(wrapping.command(f"Next:   {line}", console.file), style="bold")
 
 
 def _table(name: str, *figures: str) -> Table:

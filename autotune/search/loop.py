@@ -1,6 +1,5 @@
 """A whole search, from a job to its run folder."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -67,12 +66,12 @@ def check(job: Job, mode: Mode) -> Trace | None:
         return None
     trace = traces.load(job.trace)
     if mode == "predict":
-        if own := re.search(
-            rf"\b({'|'.join(ALLOCATOR_VARIABLES)})=(?!\S*\$)", job.command_line or ""
-        ):
-            raise BadInput(
-                f"{job.path}: its command would override the result. Move {own[1]} to `env`."
-            )
+        for name in ALLOCATOR_VARIABLES:  # A run would show this.
+            if commands.overrides(job.command or "", job.folder, name):
+                raise BadInput(
+                    f"{job.path}: its command or a script sets {name}, which would override the "
+                    "result. Move that to `env`."
+                )
         job.space.for_torch(trace.stated_torch)
     return trace
 

@@ -1,6 +1,6 @@
 import pytest
 
-from autotune.commands import LEAVING, refuse_leaving, shell_scripts
+from autotune.commands import LEAVING, overrides, refuse_leaving, refuse_malformed, shell_scripts
 from autotune.errors import BadInput
 
 
@@ -17,6 +17,7 @@ def test_each_program_is_refused_with_its_advice(name):
     [
         "cd a&&srun python t.py",
         "true; srun t",
+        "(case a in b) c;; esac\nsrun t)",
         "true\nsrun t",
         "cat job | srun t",
         "false || (srun t)",
@@ -83,3 +84,17 @@ def test_a_makefile_and_the_scripts_that_it_names_belong_to_the_command(tmp_path
     (tmp_path / "t.py").touch()
     assert [path.name for path in shell_scripts("make train", tmp_path)] == ["Makefile", "t.py"]
     assert not shell_scripts("python other.py --make", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "case $1 in\n  -m | --model )\n    t;;\n  ssh|srun) t\n;;\n  -h) t\nesac",
+        "[[ -f a &&\n -f b || -f c ]] && t \\\n --fast",
+        "t  # NAME=1\nNAME=${NAME:-1} t\ncat <<E\n-a\nE",
+    ],
+)
+def test_a_sound_line_is_not_refused(tmp_path, command):
+    refuse_malformed(command)
+    refuse_leaving(command)
+    assert not overrides(command, tmp_path, "NAME")

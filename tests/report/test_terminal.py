@@ -53,6 +53,14 @@ def test_no_word_breaks_and_the_command_can_be_pasted(monkeypatch, result):
     assert len(outputs) == 1
 
 
+@pytest.mark.parametrize("words", [f"'{PROSE}' b", f"{'long/' * 16} b", f"a \\\n {'word ' * 30}"])
+def test_a_command_with_a_part_that_is_wider_than_the_screen_can_be_pasted(monkeypatch, words):
+    result, command = made_results.measured(), f"printf '[%s]' {words}"
+    result.apply.commands = [command]
+    pasted = on_terminal(monkeypatch, lambda: terminal.show(result)).partition("Next:")[2]
+    assert len({subprocess.check_output(["bash", "-c", line]) for line in (pasted, command)}) == 1
+
+
 def test_a_pipe_gets_each_message_on_one_line(capsys):
     terminal.show(made_results.measured(warnings=[PROSE]))
     assert PROSE in capsys.readouterr().out

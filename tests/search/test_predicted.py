@@ -168,10 +168,14 @@ def test_a_trace_of_one_rank_among_several_is_called_that(search, trace):
             "starts with `--key`, which would not reach the job",
         ),
         ('python t.py --name "run #2"', "no whole shell line"),
-        ("export PYTORCH_ALLOC_CONF=a:1; python t.py", "Move PYTORCH_ALLOC_CONF to `env`"),
+        ("export PYTORCH_ALLOC_CONF=a:1; python t.py", "sets PYTORCH_ALLOC_CONF, which would"),
+        ("bash go.sh", "sets PYTORCH_CUDA_ALLOC_CONF, which would"),
     ],
 )
-def test_a_command_that_would_not_run_as_it_is_meant_is_refused(search, command, cause):
+def test_a_command_that_would_not_run_as_it_is_meant_is_refused(search, tmp_path, command, cause):
+    (tmp_path / "go.sh").write_text(
+        "# AUTOTUNE_ALLOC_CONF=a\nPYTORCH_CUDA_ALLOC_CONF=a:1 python t.py"
+    )
     with pytest.raises(BadInput, match=cause):
         search(text=f"trace: trace.csv\ncommand: {command}\n")
 
@@ -180,7 +184,7 @@ def test_the_present_spill_stays_and_the_loss_of_recomputing_on_demand_is_named(
     text = (
         "env: {AUTOTUNE_ALLOC_CONF: 'backend:vmm,page_size:512MiB,spill:1GiB,recompute:on_demand'}"
     )
-    result = search(text=f"{text}\ntrace: trace.csv\ncommand: case $A in -a|-b) t;; -c) t;; esac\n")
+    result = search(text=f"{text}\ntrace: trace.csv\ncommand: t\n")
     assert "spill:1GiB" in result.best.config and "512MiB" not in result.best.config
     assert any("recomputes every checkpointed block" in one for one in result.warnings)
 
