@@ -98,8 +98,11 @@ def test_the_next_line_stops_or_finds_its_key_in_a_file_that_was_edited(result, 
 @pytest.mark.parametrize("source", ["run", "run/best.env", "run/best.sh"])
 def test_a_part_of_a_result_is_refused(result, autotune_run, source, monkeypatch):
     whole = ["echo", "{accumulate}", "{other}", "{note}"]
-    with pytest.raises(BadInput, match=r"has not been applied: sft\.yaml must have batch=8"):
+    with pytest.raises(
+        BadInput, match=r"has not been applied: sft\.yaml must have batch=8"
+    ) as refusal:
         autotune_run(source, *whole)
+    assert f"best.patch` in {Path.cwd()}, or make" in str(refusal.value)
     subprocess.run(["git", "apply", "run/best.patch"], check=True)
     assert autotune_run(source, *whole) == "1 2 a#1"
     with pytest.raises(BadInput, match=r"only a part .* Add \{other\}"):
