@@ -81,33 +81,15 @@ class Findings:
 
     def at(self, point: Parameters) -> Finding:
         """Judges the settings at a point. The first call replays the space."""
-        job, runs = self.job, self._runs(point)
-        key = point, spilling.allowed_bytes(job, runs)
+        runs = self._runs(point)
+        key = point, spilling.allowed_bytes(self.job, runs)
         if key not in self._screened:
             self._screened[key] = self._screen(*key)
         recorded, diagnosis, screen = self._screened[key]
-        for run in (run for run in runs if run.ok and run.purpose == "inspect"):
-            worst = max(run.result.ranks, key=lambda rank: rank.peak_requested_bytes)
-            seen = worst.inspection.model_dump() if worst.inspection else None
-            diagnosis = diagnose(recorded.traces[0], seen, job.memory_limit)
+        diagnosis = self._inspected(recorded, runs) or diagnosis
         failed = [run.candidate for run in runs if run.ran_out and not run.in_turn]
         found = Finding(recorded, screen, diagnosis, by_replay.decide(screen.plan, failed))
-        has_run = any(run.purpose in ("confirm", "final") for run in runs)
-        is_spent = not has_run and found.decision.winner and self.session.runs_left() <= 1
-        # Among points the surveys measure a setting, but not a present one that cannot record.
-        needs_runs = not self.has_points or screen.plan.baselines[0] not in screen.plan.screened
-        if self.trace or (needs_runs and (is_spent or job.budget.trials < FEWEST_TRIALS)):
-            return found
-        settings = Settings(screen.plan, runs)
-        if (settings.references or screen.plan.is_new_point) and not settings.sizes_itself:
-            waiting = finalists.replayed(settings, settings.sizes(*OPEN), ())
-            settings = Settings(screen.plan, runs, waiting[:1])
-        decision, finals = decide(settings), [run for run in runs if run.purpose == "final"]
-        is_out = len(self.session.journal.observations()) >= job.budget.trials
-        # What is left needs still more memory. Today's point gets every chance that runs allow.
-        if (is_out or screen.plan.is_new_point) and finals and finals[-1].ran_out:
-            decision = replace(decision, winner=None)
-        return replace(found, decision=decision, settings=settings)
+        return found if self._rests_on_replay(found, runs) else self._by_runs(found, runs)
 
     def gives_up(self, pick: Tried, finding: Finding) -> bool:
         """Withdraws a pick that no setting can run after all, or not with the net that it needs."""
@@ -117,6 +99,36 @@ class Findings:
         if is_lost := best_point.needs_net(self.points(), pick) and not winner.spill_bytes:
             self._net_bytes, self.lost_net = 0, True
         return is_lost
+
+    def _inspected(self, recorded: Recorded, runs: list[Observation]) -> Diagnosis | None:
+        """The diagnosis with what an inspecting run saw, if there was one."""
+        if not (inspections := [run for run in runs if run.ok and run.purpose == "inspect"]):
+            return None
+        worst = max(inspections[-1].result.ranks, key=lambda rank: rank.peak_requested_bytes)
+        seen = worst.inspection.model_dump() if worst.inspection else None
+        return diagnose(recorded.traces[0], seen, self.job.memory_limit)
+
+    def _rests_on_replay(self, found: Finding, runs: list[Observation]) -> bool:
+        """Whether no run can measure the settings: there is no GPU, or too little budget."""
+        has_run, plan = any(run.purpose in ("confirm", "final") for run in runs), found.screen.plan
+        is_spent = not has_run and bool(found.decision.winner) and self.session.runs_left() <= 1
+        # Among points the surveys measure a setting, but not a present one that cannot record.
+        needs_runs = not self.has_points or plan.baselines[0] not in plan.screened
+        lacks_runs = is_spent or self.job.budget.trials < FEWEST_TRIALS
+        return bool(self.trace) or (needs_runs and lacks_runs)
+
+    def _by_runs(self, found: Finding, runs: list[Observation]) -> Finding:
+        plan = found.screen.plan
+        settings = Settings(plan, runs)
+        if (settings.references or plan.is_new_point) and not settings.sizes_itself:
+            waiting = finalists.replayed(settings, settings.sizes(*OPEN), ())
+            settings = Settings(plan, runs, waiting[:1])
+        decision, finals = decide(settings), [run for run in runs if run.purpose == "final"]
+        is_out = len(self.session.journal.observations()) >= self.job.budget.trials
+        # What is left needs still more memory. Today's point gets every chance that runs allow.
+        if (is_out or plan.is_new_point) and finals and finals[-1].ran_out:
+            decision = replace(decision, winner=None)
+        return replace(found, decision=decision, settings=settings)
 
     def _keeping(self) -> Config | None:
         """The setting that recomputes on demand, unless the job grows to fill its memory."""
@@ -151,7 +163,8 @@ class Findings:
             session.say(finding.message)
         is_new = recorded.run and point != job.grid.today
         first = recorded.run.candidate if recorded.run and is_new else None
-        capacity = fits.capacity_bytes(job, recorded.traces[0], session.runs() * bool(recorded.run))
+        runs = session.runs() if recorded.run else []
+        capacity = fits.capacity_bytes(job, recorded.traces[0], runs)
         first = first or Candidate(session.todays_setting.config, point)
         return recorded, diagnosis, recordings.screen(session, recorded, first, capacity, spill)
 

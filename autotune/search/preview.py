@@ -39,50 +39,48 @@ class Preview(BaseModel):
     files: dict[str, list[str]] = {}  # The keys that are set in each settings file.
     lacks_gpu: bool = False  # The plan needs one, and neither this machine nor a cluster offers it.
 
-    def lines(self) -> list[str]:
-        screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
-        stepping = ""
-        if self.stepping_seconds:
-            stepping = f", at most {self.stepping_seconds / 60:.1f} min plus start-ups"
-        runs = {
-            "measure": f"at most {self.max_runs} and often 5, of {self.steps} to {self.max_steps} "
-            f"steps on {self.gpus} GPU(s) each{stepping}: record, confirm, final",
-            "rehearse": f"one rehearsal of {self.steps} steps, on no GPU",
-            "predict": "none: memory is predicted from the trace",
-        }
-        if self.points and self.mode != "predict":
-            where = f"{self.gpus} GPU(s) each" if self.gpus else "the CPU"
-            runs[self.mode] = (
-                f"at most {self.max_runs}, of {self.steps} steps on {where}: today's point, then "
-                f"the most promising{', then allocators for the best' * bool(self.gpus)}. Checks "
-                "may last two epochs, if those are short"
-            )
+    def lines(self) -> Iterator[str]:
+        yield f"Command:  {self.command or 'none'}"
+        for name, keys in self.files.items():
+            yield f"File:     {name}: {', '.join(keys)}"
+        if self.max_replays:
+            screening = f", about {self.screening_seconds:.0f} s" if self.screening_seconds else ""
+            yield f"Space:    {self.space_size} combinations of {', '.join(self.backends)}"
+            yield f"Replays:  at most {self.max_replays}{screening}"
+        yield f"Runs:     {self._runs()}"
+        if self.lacks_gpu:
+            yield "GPU:      none here, so search elsewhere or use --ray-address"
         timed = "replay" if self.mode == "predict" else "confirming run"
-        allocators = [
-            f"Space:    {self.space_size} combinations of {', '.join(self.backends)}",
-            f"Replays:  at most {self.max_replays}{screening}",
-        ]
-        return [
-            f"Command:  {self.command or 'none'}",
-            *(f"File:     {name}: {', '.join(keys)}" for name, keys in self.files.items()),
-            *allocators * bool(self.max_replays),
-            f"Runs:     {runs[self.mode]}",
-            *["GPU:      none here, so search elsewhere or use --ray-address"] * self.lacks_gpu,
-            f"Time:     no {timed} starts after {self.max_seconds / 60:g} min",
-            f"Result:   {self.evidence}, in {self.run_folder}",
-            f"MLflow:   {self.tracking_uri}",
-            *self._point_lines(),
-        ]
-
-    def _point_lines(self) -> Iterator[str]:
+        yield f"Time:     no {timed} starts after {self.max_seconds / 60:g} min"
+        yield f"Result:   {self.evidence}, in {self.run_folder}"
+        yield f"MLflow:   {self.tracking_uri}"
         if self.points:
             skipped = f", and {self.points_skipped} skipped for a remainder or a zero"
-            skipped *= bool(self.points_skipped)
+            skipped = skipped if self.points_skipped else ""
             yield f"Points:   {len(self.points)}, today's first{skipped}"
         for point, samples in zip(self.points, self.samples_per_step, strict=True):
             label = points.label(tuple((name, str(value)) for name, value in point.items()))
-            change = ", which changes the training" * (samples != self.samples_per_step[0])
+            change = ", which changes the training" if samples != self.samples_per_step[0] else ""
             yield f"  {label}: {samples:,.15g} samples a step{change}"
+
+    def _runs(self) -> str:
+        if self.mode == "predict":
+            return "none: memory is predicted from the trace"
+        if self.points:
+            where = f"{self.gpus} GPU(s) each" if self.gpus else "the CPU"
+            then = ", then allocators for the best" if self.gpus else ""
+            return (
+                f"at most {self.max_runs}, of {self.steps} steps on {where}: today's point, then "
+                f"the most promising{then}. Checks may last two epochs, if those are short"
+            )
+        if self.mode == "rehearse":
+            return f"one rehearsal of {self.steps} steps, on no GPU"
+        minutes = (self.stepping_seconds or 0) / 60
+        stepping = f", at most {minutes:.1f} min plus start-ups" if minutes else ""
+        return (
+            f"at most {self.max_runs} and often 5, of {self.steps} to {self.max_steps} steps on "
+            f"{self.gpus} GPU(s) each{stepping}: record, confirm, final"
+        )
 
 
 def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None) -> Preview:
@@ -91,14 +89,10 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
     mode = loop.mode_of(job, bool(ray_address) or job.trace is None)
     trace = loop.check(job, mode) or (traces.load(job.trace) if job.trace else None)
     folder = resuming.folder_of(job, out).path
-    replays = min(job.budget.replays, job.space.size + 2)
-    runs = {"measure": job.budget.trials, "rehearse": 1, "predict": 0}[mode]
     grid = job.grid.samples if job.parameters else {}
-    tries_points = bool(grid) and mode != "predict"
-    runs, replays = (
-        job.budget.trials if tries_points else runs,
-        replays * bool(job.gpus or not grid),
-    )
+    is_measured = mode == "measure" or (mode == "rehearse" and bool(grid))
+    runs = job.budget.trials if is_measured else {"rehearse": 1, "predict": 0}[mode]
+    replays = min(job.budget.replays, job.space.size + 2) if job.gpus or not grid else 0
     screening_seconds = stepping_seconds = None
     if trace:
         each = replay.replay(trace, configs.parse("backend:vmm")).replay_seconds
@@ -109,7 +103,7 @@ def preview(job: Job, out: Path | None, ray_address: str | None, uri: str | None
         stepping_seconds = steps * sum(later) / len(later)
     return Preview(
         mode=mode,
-        evidence="measured" if mode == "measure" or tries_points else "predicted",
+        evidence="measured" if is_measured else "predicted",
         command=shown(job.command_line, job.env),
         steps=job.steps,
         max_steps=job.step_limit,

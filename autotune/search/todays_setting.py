@@ -81,13 +81,15 @@ def _with_stated_spill(job: Job) -> tuple[Config, str]:
     if present.backend == "vmm" and "spill" in job.model_fields_set:
         config = configs.parse(f"{without(present, 'spill')},spill:{job.spill}")
     said = f"Your present setting was given the job file's `spill`, and compared as `{config}`."
-    return config, said * (config != present)
+    return config, said if config != present else ""
 
 
 def _refusal(text: str) -> str:
     while text and (match := _TORCH_ITEM.match(text)):
         text = text[match.end() :]
-    return bool(text) * (
+    if not text:
+        return ""
+    return (
         f"Torch refuses the spelling `{text.partition(',')[0]}` in your present setting, and stops "
         "the job. It takes only True, False and bare numbers. The export has the right spelling."
     )

@@ -4,6 +4,8 @@ import shutil
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -21,12 +23,14 @@ from autotune.outputs.progress import ProgressLines
 from autotune.search import loop
 from autotune.search.decide import regressions
 from autotune.search.decide.fits import capacity_bytes
+from autotune.search.decide.regressions import Remark
 from autotune.search.evidence import epochs, replay_costs
 from autotune.search.evidence import speedup as speedups
 from autotune.search.evidence.plan import Plan
 from autotune.search.evidence.replays import Conditions
 from autotune.search.evidence.setting_memory import predicted
 from autotune.search.evidence.speedup import Speed
+from autotune.search.evidence.step_time import Timed
 from autotune.search.evidence.tried_points import Need, Points
 from autotune.search.evidence.tried_settings import Settings
 from autotune.search.explain.words import purpose
@@ -56,6 +60,17 @@ class Verification(BaseModel):
     speedup: Ratio | None = None  # With `parameters`: the pick over today's point, as it is now.
 
 
+class _Found(NamedTuple):
+    """What runs or a replay show."""
+
+    now: Judged
+    rival: Judged
+    remarks: list[Remark]
+    speedup: Ratio | None = None
+    covered: str = ""
+    is_upgraded: bool = False
+
+
 def verify(
     folder: RunFolder,
     job_file: Path | None = None,
@@ -70,99 +85,108 @@ def verify(
     say(f"Checking {job.path}.")
     loop.check_command(job)
     point = job.point_with(result.best.parameters)
-    is_todays = point == job.grid.today
     variables = export.read_env_file(folder.path / EXPORTS["env"])
     exported = TodaysSetting.of(job, variables)
-    usable = [c for c in result.baselines.all() if c.outcome == "baseline" and c.efficiency]
-    usable = [c for c in usable if c.parameters == result.best.parameters]
-    rival = min(usable, key=lambda c: c.peak_reserved_bytes or 0, default=None)
-    theirs = configs.Config(rival.config if rival else configs.EXPANDABLE)
     is_on_cpu = bool(result.tuning) and not job.gpus
-    pair = (
-        Candidate(exported.config, point),
-        Candidate(exported.config if is_on_cpu else theirs, point),
-    )
-    is_upgraded, speedup, covered = False, None, ""
-    slower: list[str] = []
-    noisy: list[str] = []  # Doubts that a regression makes idle.
+    rival = exported.config if is_on_cpu else _best_baseline(result, result.best)
+    pair = Candidate(exported.config, point), Candidate(rival, point)
     if is_on_cpu or loop.mode_of(job, bool(ray_address or cluster)) == "measure":
         make = cluster or (lambda: Cluster(ray_address, job.gpus, nodes=job.nodes))
-        scratch = RunFolder(folder.path / "verify")
-        with folder.locked():
-            if foreign := {one.name for one in scratch.path.glob("*")} - {JOURNAL, TRIALS}:
-                raise BadInput(f"The logs go to {scratch.path}. Move your `{min(foreign)}` away.")
-            shutil.rmtree(scratch.path, ignore_errors=True)
-            scratch.path.mkdir()
-            with Session(job, scratch, Journal(scratch), make, say) as session:
-                session.todays_setting = exported
-                script = export.render(variables, "shell")
-                now, other, speedup = _measure(session, pair, script, result)
-                own = [run for run in session.runs() if run.exported_script]
-        doubts, covered = [regressions.why_incomparable(result, own)], _coverage(own)
-        if not doubts[0]:
-            slower, noisy = regressions.of_speed(result, own, Journal(folder).observations(point))
-    elif not is_todays:
-        raise BadInput(f"{job.path}: its trace is of today's point. Verify the pick on a GPU.")
-    elif job.trace is None:
-        raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
+        with folder.locked(), _session(folder, job, make, say) as session:
+            session.todays_setting = exported
+            found = _by_runs(session, pair, export.render(variables, "shell"), result, folder)
     else:
-        trace = traces.load(job.trace)
-        now, other = _predict(job, trace, exported, pair)
-        installed = fingerprint.installed_torch(job)
-        measured_with = result.torch_version if result.evidence == "measured" else None
-        searched_with = measured_with or result.installed_torch or installed
-        newer = _newer_torch(installed, trace.stated_torch or searched_with)
-        is_upgraded = bool(newer) and release(installed or "") != release(searched_with or "")
-        doubts = [newer or "", "Cannot compare speed: only the job's trace was replayed."]
-    found = regressions.of_memory(result, result.best, now, other) + slower
-    edited, unpatched = regressions.of_files(job, point)
-    found += edited
-    doubts.append(unpatched)
-    lost, unsure = regressions.of_speedup(job, result, speedup)
-    found, noisy = found + lost, noisy + unsure
-    now.parameters = other.parameters = typed(point)
+        found = _by_replay(job, exported, pair, result)
+    remarks = [
+        *regressions.of_memory(result, result.best, found.now, found.rival),
+        *found.remarks,
+        *regressions.of_files(job, point),
+        *regressions.of_speedup(job, result, found.speedup),
+    ]
+    worse, unchecked, noisy = (
+        [one.text for one in remarks if one.kind == kind]
+        for kind in ("regression", "unchecked", "noisy")
+    )
+    found.now.parameters = found.rival.parameters = typed(point)
     return Verification(
-        ok=not (found or is_upgraded),
-        evidence=now.evidence,
-        regressions=found,
-        unchecked=" ".join(filter(None, doubts if found else doubts + noisy)) or None,
-        covered=covered,
+        ok=not (worse or found.is_upgraded),
+        evidence=found.now.evidence,
+        regressions=worse,
+        unchecked=" ".join(unchecked if worse else unchecked + noisy) or None,
+        covered=found.covered,
         before=result.best,
-        now=now,
-        rival=other,
-        speedup=speedup,
+        now=found.now,
+        rival=found.rival,
+        speedup=found.speedup,
     )
 
 
-def _coverage(runs: list[Observation]) -> str:
-    steps = max((run.steps_done for run in runs), default=0)
-    if any(run.has_phases for run in runs):
-        return f"It ran {steps} steps, with an evaluation or a save."
-    return f"It ran {steps} steps. They held no evaluation or save, so those were not checked."
+def _best_baseline(result: SearchResult, best: Judged) -> configs.Config:
+    usable = [c for c in result.baselines.all() if c.outcome == "baseline" and c.efficiency]
+    usable = [c for c in usable if c.parameters == best.parameters]
+    rival = min(usable, key=lambda c: c.peak_reserved_bytes or 0, default=None)
+    return configs.Config(rival.config if rival else configs.EXPANDABLE)
 
 
-def _measure(
-    session: Session, pair: Pair, script: str, result: SearchResult
-) -> tuple[Judged, Judged, Ratio | None]:
+def _session(folder: RunFolder, job: Job, cluster: Callable[[], Cluster], say: loop.Say) -> Session:
+    """A session in a folder of its own, from which an earlier check's logs are removed."""
+    scratch = RunFolder(folder.path / "verify")
+    if foreign := {one.name for one in scratch.path.glob("*")} - {JOURNAL, TRIALS}:
+        raise BadInput(f"The logs go to {scratch.path}. Move your `{min(foreign)}` away.")
+    shutil.rmtree(scratch.path, ignore_errors=True)
+    scratch.path.mkdir()
+    return Session(job, scratch, Journal(scratch), cluster, say)
+
+
+def _by_runs(
+    session: Session, pair: Pair, script: str, result: SearchResult, folder: RunFolder
+) -> _Found:
     """Runs the two in rounds, with today's point if theirs is another."""
     job, (ours, rival) = session.job, pair
-    steps = _steps(job, result, ours.parameters)
-    where = f" at {label(ours.parameters, job.grid.choices)}" * bool(ours.parameters)
+    before = result.baselines.current or result.baselines.default  # This shell may hold the export.
+    today = Candidate(configs.Config(before.config), job.grid.today)
+    _run_in_rounds(session, _orders(job, pair, today, script, result))
+    plan = Plan(
+        (rival,),
+        max_slowdown=job.max_slowdown,
+        memory_limit_bytes=job.memory_limit,
+        steps=job.steps,
+    )
+    judged = Settings(plan, session.runs(ours.parameters)).judged
+    for one in pair:
+        if regressions.counts_phases(result) and (timed := _timed(session, one, result)):
+            judged[one].step_seconds = fmean(run.step_seconds for run in timed)
+    speedup = None
+    if ours.parameters != today.parameters:
+        speedup = _speedup(session, ours, today, judged[ours], result)
+    own = [run for run in session.runs() if run.exported_script]
+    remarks = regressions.of_speed(result, own, Journal(folder).observations(ours.parameters))
+    return _Found(judged[ours], judged[rival], list(remarks), speedup, _coverage(own))
+
+
+def _orders(
+    job: Job, pair: Pair, today: Candidate, script: str, result: SearchResult
+) -> list[Order]:
+    """The runs of one round."""
+    ours, point = pair[0], pair[0].parameters
+    where = f" at {label(point, job.grid.choices)}" if point else ""
     orders = [
         Order(
             "confirm",
             (one,),
-            steps,
+            _steps(job, result, point),
             purpose("confirm", [one]) + where,
             exported_script=script if one == ours else None,
         )
         for one in dict.fromkeys(pair)
     ]
-    before = result.baselines.current or result.baselines.default  # This shell may hold the export.
-    today = Candidate(configs.Config(before.config), job.grid.today)
-    if ours.parameters != today.parameters:
-        todays_steps = _steps(job, result, today.parameters)
-        orders.append(Order("repeat", (today,), todays_steps, "Timing today's point"))
+    if point != today.parameters:
+        steps = _steps(job, result, today.parameters)
+        orders.append(Order("repeat", (today,), steps, "Timing today's point"))
+    return orders
+
+
+def _run_in_rounds(session: Session, orders: list[Order]) -> None:
     session.journal.follow([ProgressLines(session.say, session.folder.path, _ROUNDS * len(orders))])
 
     def owed() -> Batches:
@@ -172,32 +196,33 @@ def _measure(
         return [left] if left else []
 
     session.run_all(owed)
-    plan = Plan(
-        (rival,),
-        max_slowdown=job.max_slowdown,
-        memory_limit_bytes=job.memory_limit,
-        steps=job.steps,
-    )
-    judged = Settings(plan, session.runs(ours.parameters)).judged
-    for one in pair if regressions.counts_phases(result) else ():
-        if speed := _speed(session, one, result):
-            judged[one].step_seconds = speed.step_seconds
-    if ours.parameters == today.parameters:
-        return judged[ours], judged[rival], None
+
+
+def _speedup(
+    session: Session, ours: Candidate, today: Candidate, judged: Judged, result: SearchResult
+) -> Ratio | None:
+    """The pick's speed over today's. If its runs do not count, `judged` is given the reason."""
     surveys = [
         run.model_copy(update={"purpose": "survey", "exported_script": None})
         for run in session.runs()
         if run.candidate in (ours, today)
     ]
-    points = Points(job, surveys, lambda _: Need())
+    points = Points(session.job, surveys, lambda _: Need())
     if wrong := points.contradiction():
-        raise BadInput(f"{job.path}: {wrong}")
+        raise BadInput(f"{session.job.path}: {wrong}")
     if (tried := points.tried[ours.parameters]).ending != "ok":
-        judged[ours].outcome, judged[ours].reason = tried.ending, tried.reason
-        return judged[ours], judged[rival], None
-    now = _speed(session, ours, result, points.samples(ours.parameters))
-    theirs = _speed(session, today, result, points.samples(today.parameters))
-    return judged[ours], judged[rival], speedups.over(now, theirs) if now and theirs else None
+        judged.outcome, judged.reason = tried.ending, tried.reason
+        return None
+    timed = {one.parameters: _timed(session, one, result) for one in (ours, today)}
+    now, theirs = (Speed(points.samples(point), runs, runs) for point, runs in timed.items())
+    return speedups.over(now, theirs) if all(timed.values()) else None
+
+
+def _coverage(runs: list[Observation]) -> str:
+    steps = max((run.steps_done for run in runs), default=0)
+    if any(run.has_phases for run in runs):
+        return f"It ran {steps} steps, with an evaluation or a save."
+    return f"It ran {steps} steps. They held no evaluation or save, so those were not checked."
 
 
 def _steps(job: Job, result: SearchResult, point: Parameters) -> int:
@@ -207,12 +232,25 @@ def _steps(job: Job, result: SearchResult, point: Parameters) -> int:
     return max(job.step_limit if regressions.counts_phases(result) else job.steps, *own, 0)
 
 
-def _speed(
-    session: Session, candidate: Candidate, result: SearchResult, samples: float = 1
-) -> Speed | None:
-    own = (run for run in session.runs() if run.candidate == candidate)
-    timed = regressions.timed_runs(own, result)
-    return Speed(samples, timed, timed) if timed else None
+def _timed(session: Session, candidate: Candidate, result: SearchResult) -> list[Timed]:
+    return regressions.timed_runs((r for r in session.runs() if r.candidate == candidate), result)
+
+
+def _by_replay(job: Job, exported: TodaysSetting, pair: Pair, result: SearchResult) -> _Found:
+    if pair[0].parameters != job.grid.today:
+        raise BadInput(f"{job.path}: its trace is of today's point. Verify the pick on a GPU.")
+    if job.trace is None:
+        raise BadInput(f"{job.path}: without a GPU, verifying needs a `trace`.")
+    trace, installed = traces.load(job.trace), fingerprint.installed_torch(job)
+    measured_with = result.torch_version if result.evidence == "measured" else None
+    searched_with = measured_with or result.installed_torch or installed
+    newer = _newer_torch(installed, trace.stated_torch or searched_with)
+    doubts = newer, "Cannot compare speed: only the job's trace was replayed."
+    return _Found(
+        *_predict(job, trace, exported, pair),
+        remarks=[Remark("unchecked", text) for text in doubts if text],
+        is_upgraded=bool(newer) and release(installed or "") != release(searched_with or ""),
+    )
 
 
 def _predict(job: Job, trace: Trace, exported: TodaysSetting, pair: Pair) -> tuple[Judged, Judged]:
@@ -220,9 +258,8 @@ def _predict(job: Job, trace: Trace, exported: TodaysSetting, pair: Pair) -> tup
     texts = [configs.parse(one.text, trace.stated_torch).text for one in pair]
     ours, theirs = map(conditions.worst_rank, texts)
     limit = replay_costs.slowdown_limit(job.max_slowdown, [theirs])
-    is_slow = (
-        not theirs.oom and replay_costs.slowdown(ours) > limit
-    )  # Else there is no speed to keep.
+    # A rival that does not fit has no speed to keep up with.
+    is_slow = not theirs.oom and replay_costs.slowdown(ours) > limit
     now = predicted(pair[0], ours, "slow" if is_slow else "accepted")
     return now, predicted(pair[1], theirs, "baseline")
 

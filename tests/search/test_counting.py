@@ -8,7 +8,7 @@ from autotune.jobfile import Job
 from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.runs import RankResult, TrialResult
-from autotune.search.evidence import counted_work, phases, speedup, step_time
+from autotune.search.evidence import counted_work, ignored_parameters, phases, speedup, step_time
 from autotune.search.evidence.same_training import difference
 from autotune.search.explain.time_use import time_use
 
@@ -97,7 +97,7 @@ def test_the_batch_may_follow_a_whole_graph_among_the_arguments(inputs, loaded, 
     for one, sizes, samples in ((today, [900, 4], 32), (other, inputs, loaded)):
         one.result.ranks[0].largest_inputs = sizes
         one.result.ranks[0].loaded_samples_per_step = [samples] * 6
-    assert (counted_work.contradiction(JOB, today, other) is None) == took_effect
+    assert (ignored_parameters.contradiction(JOB, today, other) is None) == took_effect
 
 
 @pytest.mark.parametrize(("loaded", "took_effect"), [(32, True), (24, False)])
@@ -105,9 +105,11 @@ def test_the_loader_tells_closely_what_rows_of_changing_number_cannot(loaded, to
     today, other = counted(0, 16, PADDED, PADDED), counted(1, 4, PADDED, PADDED)
     today.result.ranks[0].loaded_samples_per_step = [32] * 6
     other.result.ranks[0].loaded_samples_per_step = [loaded] * 6
-    assert (counted_work.contradiction(JOB, today, other) is None) == took_effect
+    assert (ignored_parameters.contradiction(JOB, today, other) is None) == took_effect
     other.result.ranks[0].epoch_steps = 1
-    assert took_effect or "whole epoch gave it 24" in counted_work.contradiction(JOB, today, other)
+    assert took_effect or "whole epoch gave it 24" in ignored_parameters.contradiction(
+        JOB, today, other
+    )
 
 
 def test_a_stall_that_a_smaller_batch_has_not_reached_yet_is_within_the_interval():
@@ -219,7 +221,7 @@ PADDED = [100, 130, 90, 160, 110, 120]
     ],
 )
 def test_counted_work_is_held_against_samples_per_step(today, other, named):
-    said = counted_work.contradiction(JOB, counted(0, *today), counted(1, *other))
+    said = ignored_parameters.contradiction(JOB, counted(0, *today), counted(1, *other))
     assert said.startswith(named) if named else said is None
 
 
@@ -236,7 +238,7 @@ def test_an_assumed_value_is_left_out_today_and_held_against_the_counted_work():
             run(p, rows_per_step=[n] * 6, elements_per_step=[n] * 6)
             for p, n in ((today, rows), (other, 4))
         )
-        return counted_work.contradiction(job, *runs)
+        return ignored_parameters.contradiction(job, *runs)
 
     assert said(4) is None
     assert "assumed to be 1 today, and the job as it is trains on 32 rows" in said(32)
@@ -258,7 +260,7 @@ def test_stalls_of_very_different_lengths_still_give_an_interval():
 def test_stated_samples_are_held_against_rows_that_are_known_to_be_samples(
     passes, rows, elements, is_doubted
 ):
-    said = counted_work.unconfirmed_samples(JOB, [counted(0, passes, rows, elements)])
+    said = ignored_parameters.unconfirmed_samples(JOB, [counted(0, passes, rows, elements)])
     assert ("gives 32, but 16 rows entered" in said) if is_doubted else said is None
 
 
@@ -286,7 +288,7 @@ def test_rows_that_equal_one_batch_size_by_chance_are_no_samples():
     """The sequence comes first, and is 8 long."""
     runs = [counted(0, 16, 128, 256), counted(1, 4, 32, 256)]
     job = Job.model_validate(KEYS | {"samples_per_step": "batch * accumulate * 3"} | VALUES)
-    assert counted_work.unconfirmed_samples(job, runs) is None
+    assert ignored_parameters.unconfirmed_samples(job, runs) is None
 
 
 def test_the_micro_batch_is_the_parameter_that_a_pass_follows():
@@ -369,8 +371,8 @@ def test_a_length_in_micro_batches_is_another_training(todays, ours, is_longer):
 @pytest.mark.parametrize("passes", [[16, 16, 16, 20, 16, 16], [16, 30] * 3])
 def test_leftovers_that_join_the_next_step_do_not_fault_the_stated_samples(passes):
     uneven = counted(0, passes, [2 * n for n in passes], [20 * n for n in passes])
-    assert counted_work.unconfirmed_samples(JOB, [uneven]) is None
-    assert counted_work.contradiction(JOB, uneven, counted(1, 4, 32, 320)) is None
+    assert ignored_parameters.unconfirmed_samples(JOB, [uneven]) is None
+    assert ignored_parameters.contradiction(JOB, uneven, counted(1, 4, 32, 320)) is None
 
 
 @pytest.mark.parametrize(("rows", "passes"), [([8, 8, 8, 2], [4, 4, 4, 1]), ([14, 8], [7, 4])])
@@ -391,7 +393,7 @@ def test_an_accumulation_that_ramps_up_does_not_bear_out_the_stated_samples():
     job = Job.model_validate(KEYS | {"samples_per_step": "32"} | VALUES)
     passes = [1, 1, 2, 4, 6, 7]
     ramp = counted(0, passes, [2 * n for n in passes], [20 * n for n in passes])
-    assert "gives 32, but 8 rows entered" in counted_work.unconfirmed_samples(job, [ramp])
+    assert "gives 32, but 8 rows entered" in ignored_parameters.unconfirmed_samples(job, [ramp])
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ def test_a_change_of_the_samples_per_step_is_said_plainly(search, tmp_path):
     assert "change by a factor of 8" in result.warnings[0]
     plan = preview(jobfile.load(tmp_path / "job.yaml"), tmp_path / "run", None, None)
     assert len(plan.points) == 12 and plan.points[0] == TODAY | {"accumulate": 1}
-    assert plan.lines()[-1].endswith("32 samples a step, which changes the training")
+    assert [*plan.lines()][-1].endswith("32 samples a step, which changes the training")
 
 
 @pytest.mark.parametrize(

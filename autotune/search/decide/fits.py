@@ -18,7 +18,7 @@ def capacity_bytes(job: Job, trace: Trace | None, runs: Sequence[Observation] = 
         if run.peak_spilled_bytes:  # It had all that the card gave.
             card_bytes = run.peak_reserved_bytes
         elif run.card_bytes and (run.ok or not trace):
-            card_bytes = run.card_bytes - max(outside, 0) * run.ok
+            card_bytes = run.card_bytes - (max(outside, 0) if run.ok else 0)
     sizes = (job.memory_limit, card_bytes if runs or not job.memory_limit else None)
     return min(filter(None, sizes), default=None)
 

@@ -44,5 +44,5 @@ def timed(check: Observation) -> step_time.Timed:
 def _steps_of_two(job: Job, run: Observation) -> int:
     samples, ranks = job.grid.samples, run.result.ranks
     guess = _OF_A_STREAM * job.steps * samples[job.grid.today] / samples[run.candidate.parameters]
-    lengths = (rank.epoch_steps or guess * (rank.loader_workers is not None) for rank in ranks)
+    lengths = (rank.epoch_steps or (0 if rank.loader_workers is None else guess) for rank in ranks)
     return 2 * math.ceil(max(lengths, default=0)) + _STEPS_BEYOND

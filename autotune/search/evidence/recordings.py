@@ -123,12 +123,12 @@ def need(session: Session, run: Observation, limit_bytes: int | None, net_bytes:
     """Works out a point's memory from a run. `net_bytes` of a rare step may go to the host."""
     job, point, traces = session.job, run.candidate.parameters, session.traces_of(run)
     is_today = point == job.grid.today  # The speed-up rests on it, so it gets every chance.
-    todays_spill = session.todays_setting.config.spill_bytes * is_today
+    todays_spill = session.todays_setting.config.spill_bytes if is_today else 0
     if run.ran_out:
         at_least = max((trace.peak_requested_bytes for trace in traces), default=0)
         room = (1 if is_today else 1 - _WASTE) * (limit_bytes or float("inf"))
         is_rare = bool(traces) and traces[0].steps >= headroom.LEAST_STEPS
-        room += max(net_bytes * is_rare, todays_spill)
+        room += max(net_bytes if is_rare else 0, todays_spill)
         return Need(at_least, may_fit=at_least < room and (is_today or at_least > 0))
     if todays_spill and run.peak_spilled_bytes:  # Its speed shows what that costs.
         return Need(run.peak_reserved_bytes)

@@ -93,8 +93,8 @@ def _unmet_length(one: Speed, other: Speed) -> float:
 def unreached_stalls(one: Speed, other: Speed) -> float:
     """The share that stalls may add to `one`, which `other` met after more samples than it ran."""
     reach = one.samples * (1 + max(run.steps[-1] for run in one.counted))
-    late = (run.stall_seconds * (run.first_stall * other.samples >= reach) for run in other.counted)
-    return fmean(late) / other.samples * one.rate
+    late = (run.stall_seconds for run in other.counted if run.first_stall * other.samples >= reach)
+    return sum(late) / len(other.counted) / other.samples * one.rate
 
 
 def phase_cost(one: Speed, other: Speed) -> float:
@@ -107,7 +107,7 @@ def phase_cost(one: Speed, other: Speed) -> float:
         for x in (one, other)
     )
     apart = min(run.aside_period * x.samples for x in (one, other) for run in x.counted)
-    return (ours or theirs * (one.samples < other.samples)) / apart
+    return (ours or (theirs if one.samples < other.samples else 0)) / apart
 
 
 def unended_warm_up(one: Speed, other: Speed) -> float:

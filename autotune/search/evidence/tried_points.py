@@ -1,19 +1,29 @@
 """What the runs so far say about each point of the job: its fate, its speed and its memory."""
 
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from autotune.configs import DEFAULT, EXPANDABLE, Config
+from autotune.configs import DEFAULT, Config
 from autotune.jobfile import Job
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.result import Ratio
-from autotune.search.evidence import counted_work, endings, epochs, phases, speedup, step_time
+from autotune.search.evidence import (
+    counted_work,
+    endings,
+    epochs,
+    ignored_parameters,
+    phases,
+    speedup,
+    step_time,
+)
 from autotune.search.evidence.endings import Ending
 from autotune.search.evidence.speedup import Speed
-from autotune.search.todays_setting import without
+
+_Value = tuple[str, str]  # A parameter's name, and its value.
 
 _LUCKY = 1.15  # Surveys that were so much faster than the repeats do not choose alone.
 
@@ -65,7 +75,7 @@ class Points:
     runs: Sequence[Observation]
     need_of: Callable[[Observation], Need]
     limit_bytes: int | None = None  # None on the CPU, where every point fits.
-    todays_setting: Config = field(default_factory=lambda: Config(DEFAULT))  # Today's setting.
+    todays_setting: Config = field(default_factory=lambda: Config(DEFAULT))
     last_resort: str | None = None  # The setting for a point that torch's cannot fit.
     unfit: Collection[Parameters] = ()  # No setting could run these within the limit after all.
     keeping: Config | None = None  # The setting that recomputes on demand, if it may be tried.
@@ -73,7 +83,7 @@ class Points:
     @cached_property
     def tried(self) -> dict[Parameters, Tried]:
         """The points that have run, in the order of their first runs."""
-        surveyed = dict.fromkeys(run.candidate.parameters for run in self._surveys())
+        surveyed = dict.fromkeys(run.candidate.parameters for run in self.surveys())
         return {point: self._over_epochs(self._read(point)) for point in surveyed}
 
     @cached_property
@@ -85,16 +95,17 @@ class Points:
 
     def may_keep(self, tried: Tried) -> bool:
         """Whether it checkpoints blocks that `keeping` could keep, and does not do so today."""
-        does_so = tried.on_demand or self._keeps_today(tried.point)
+        does_so = tried.on_demand or self.keeps_today(tried.point)
         is_open = self.keeping and tried.ending == "ok" and not does_so
         return bool(is_open) and any(run.checkpoints for run in tried.surveys)
 
     def is_slowed_by_recording(self, point: Parameters) -> bool:
         """Whether its surveys hide its speed: while they record, no activation is kept or moved."""
-        keeps, worked = self._keeps_today(point), (run for run in self._surveys(point) if run.ok)
+        keeps, worked = self.keeps_today(point), (run for run in self.surveys(point) if run.ok)
         return any(run.peak_spilled_bytes or (keeps and run.checkpoints) for run in worked)
 
-    def _keeps_today(self, point: Parameters) -> bool:
+    def keeps_today(self, point: Parameters) -> bool:
+        """Whether it is today's point, and today's setting already recomputes on demand."""
         return self.todays_setting.on_demand and point == self.job.grid.today
 
     @cached_property
@@ -106,15 +117,21 @@ class Points:
         grid = self.job.grid
         choices = {p: frozenset(x for x in p if x[0] in grid.choices) for p in grid.points}
         named = {values: point for point, values in choices.items()}
-        rest = {p: {x for x in own if x[0] != self.batch_parameter} for p, own in choices.items()}
-        ran = [(rest[r.candidate.parameters], r.checkpoints) for r in self._surveys() if r.ok]
-        pairs = ((a - b, b - a) for a, blocks in ran for b, others in ran if blocks and not others)
         return {
             point: twin
-            for on, off in pairs
+            for on, off in self._checkpointing_switches()
             for point, values in choices.items()
-            if len(on) == 1 and on <= values and (twin := named.get(values - on | off))
+            if on <= values and (twin := named.get(values - on | off))
         }
+
+    def _checkpointing_switches(self) -> Iterator[tuple[set[_Value], set[_Value]]]:
+        """Yields each value that alone turned checkpointing on, with the one that it replaced."""
+        names = self.job.grid.choices.keys() - {self.batch_parameter}
+        worked = [run for run in self.surveys() if run.ok]
+        for ours, theirs in itertools.permutations(worked, 2):
+            on, off = ({x for x in r.candidate.parameters if x[0] in names} for r in (ours, theirs))
+            if ours.checkpoints and not theirs.checkpoints and len(on - off) == 1:
+                yield on - off, off - on
 
     @cached_property
     def phase_seconds(self) -> float | None:
@@ -122,7 +139,7 @@ class Points:
 
         They do once a run has seen them recur, and every point has met one.
         """
-        whole = self._counting(self._surveys())
+        whole = self._counting(self.surveys())
         recurring = (run for run in self.runs if run.ok and phases.recur(run))
         costs = (max(step_time.timed(run).aside.values(), default=0) for run in recurring)
         return max(costs, default=None) if all(map(phases.may_recur, whole)) else None
@@ -157,7 +174,7 @@ class Points:
 
     @cached_property
     def batch_parameter(self) -> str | None:
-        return counted_work.batch_parameter(self.job, self._surveys())
+        return counted_work.batch_parameter(self.job, self.surveys())
 
     @property
     def all(self) -> list[Tried]:
@@ -173,7 +190,7 @@ class Points:
 
     def samples(self, point: Parameters) -> float:
         """Those of a step: as counted against today's, or else as `samples_per_step` says."""
-        pairs = zip(self._todays_surveys, (r for r in self._surveys(point) if r.ok), strict=False)
+        pairs = zip(self._todays_surveys, (r for r in self.surveys(point) if r.ok), strict=False)
         found = (counted_work.samples_of(self.job, today, run) for today, run in pairs)
         return next(found, self.job.grid.samples[point])
 
@@ -188,50 +205,18 @@ class Points:
 
     def contradiction(self) -> str | None:
         """Says which parameter did not take effect, if any."""
-        whole, today = self._counting(self._surveys()), self._counting(self._todays_surveys)
-        found = (
-            counted_work.contradiction(self.job, first, run) for first in today[:1] for run in whole
-        )
+        if not (today := self._counting(self._todays_surveys)):
+            return None
+        runs = self._counting(self.surveys())
+        found = (ignored_parameters.contradiction(self.job, today[0], run) for run in runs)
         return next(filter(None, found), None)
 
     def unconfirmed_samples(self) -> str | None:
         """A warning if the counted work does not bear out the samples of a step."""
-        return counted_work.unconfirmed_samples(
-            self.job, [run for run in self._surveys() if run.ok]
-        )
+        worked = [run for run in self.surveys() if run.ok]
+        return ignored_parameters.unconfirmed_samples(self.job, worked)
 
-    def may_pass(self, tried: Tried) -> bool:
-        """Whether a point that failed deserves another run, perhaps under another setting."""
-        return not any(run.ok for run in tried.surveys) and bool(self.next_setting(tried.point))
-
-    def next_setting(self, point: Parameters) -> Config | None:
-        """What a point is surveyed under next. None if it has failed for good."""
-        runs = self._surveys(point)
-        if worked := next((run for run in runs if run.ok), None):
-            return worked.candidate.config
-        records = self.todays_setting.backend == "native"
-        todays = self.todays_setting.text if records else DEFAULT
-        if crashes := [run for run in runs if not run.ran_out]:
-            first = crashes[0]
-            is_luck = first.result.failure and first.result.failure.scope == "run"
-            may_pass = len(crashes) == 1 and (is_luck or first.candidate.text != todays)
-            if not may_pass or runs[-1] is first:
-                return Config(todays) if may_pass else None
-        if not all(self.need_of(run).may_fit for run in runs if run.ran_out):
-            return None
-        # Other points run under expandable segments, unless those have only ever crashed.
-        frugal = {
-            run.ok or run.ran_out for run in self._surveys() if run.candidate.text == EXPANDABLE
-        }
-        is_today, others = point == self.job.grid.today, [EXPANDABLE, self.last_resort]
-        if is_today and self.todays_setting.spill_bytes:
-            others = [without(self.todays_setting, "recompute").text]
-        own = is_today or frugal == {False} or not self.job.gpus
-        choices = [todays] * own + others * bool(self.job.gpus)
-        left = (text for text in choices if text not in {run.candidate.text for run in runs})
-        return next((Config(text) for text in left if text), None)
-
-    def _surveys(self, point: Parameters | None = None) -> list[Observation]:
+    def surveys(self, point: Parameters | None = None) -> list[Observation]:
         """The recording runs of one point, or of all that the job file still has."""
         wanted = self.job.grid.samples if point is None else [point]
         traced = (run for run in self.runs if run.purpose in ("survey", "record"))
@@ -244,16 +229,16 @@ class Points:
         return [r for r in own if r.purpose == "repeat" or r.exported_script in exports[-1:]]
 
     def _read(self, point: Parameters) -> Tried:
-        surveys, repeats = self._surveys(point), self._repeats(point)
+        surveys, repeats = self.surveys(point), self._repeats(point)
         ran = [run for run in surveys if run.ok] or surveys[-1:]
-        ending, reason = min(map(self._ending, ran), key=lambda found: found[0] == "ok")
+        ending, reason = self._first_fault(ran)
         need = max(map(self.need_of, ran), key=lambda need: need.needed_bytes)
         if ending != "ok":
             return Tried(point, surveys, repeats, ending, reason, need)
         first, again = self._timed(ran), self._timed(repeats)
         # Recording slows a point that the host bounds, so none goes without it unless today's does.
         today = self.job.grid.today
-        is_fair = self._timed(self._repeats(today)) or not self._timed(self._surveys(today))
+        is_fair = self._timed(self._repeats(today)) or not self._timed(self.surveys(today))
         samples, both = self.samples(point), [*again, *first]
         if again and self.is_slowed_by_recording(point):
             first, both = again[:1], again
@@ -279,7 +264,7 @@ class Points:
         own = [run for run in self.runs if run.candidate.parameters == usual.point]
         if not (own := [run for run in own if run.candidate.config == self.keeping]):
             return None
-        ending, reason = min(map(self._ending, own), key=lambda found: found[0] == "ok")
+        ending, reason = self._first_fault(own)
         tried = Tried(usual.point, own[:1], own[1:], ending, reason, usual.need, on_demand=True)
         if ending != "ok":
             return tried
@@ -319,7 +304,7 @@ class Points:
 
     @cached_property
     def _todays_surveys(self) -> list[Observation]:
-        return [run for run in self._surveys(self.job.grid.today) if run.ok]
+        return [run for run in self.surveys(self.job.grid.today) if run.ok]
 
     @cached_property
     def _todays_checks(self) -> list[Observation]:
@@ -328,7 +313,10 @@ class Points:
     def _counting(self, runs: list[Observation]) -> list[Observation]:
         return [run for run in runs if self._ending(run)[0] == "ok"]
 
+    def _first_fault(self, runs: list[Observation]) -> tuple[Ending, str]:
+        return next((found for found in map(self._ending, runs) if found[0] != "ok"), ("ok", ""))
+
     def _ending(self, run: Observation) -> tuple[Ending, str]:
-        checks = self._todays_checks * epochs.is_check(self.job, run)
+        checks = self._todays_checks if epochs.is_check(self.job, run) else []
         alike = next((one for one in checks if one.ok), None)
         return endings.of(self.job, run, self._todays_surveys, alike)

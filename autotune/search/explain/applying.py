@@ -40,7 +40,7 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
     changes = _patch(picked, root)
     here, start = Path.cwd(), ""
     if changes:
-        git = f"git{f' -C {_short(root, here)}' * (root != here)} apply"
+        git = "git apply" if root == here else f"git -C {_short(root, here)} apply"
         file = _short(folder / PATCH, root)  # A restart finds it applied already.
         start = f"{{ {git} {file} 2>/dev/null || {git} -R --check {file}; }} && "
     lines = [start + line for line in _commands(picked, folder)]

@@ -22,59 +22,17 @@ _LONGEST_EPOCH = 1000  # Steps. What follows a longer one takes little from a ga
 def warnings(
     points: Points, chosen: Tried | None, lost_net: bool, best: Judged | None
 ) -> Iterator[str]:
-    job, limit = points.job, points.limit_bytes
+    job = points.job
     if doubt := points.unconfirmed_samples():
         yield doubt
-    if chosen and job.samples and (samples := points.samples(chosen.point)) != job.samples:
-        yield (
-            f"The samples per step change by a factor of {samples / job.samples:.3g}, so the "
-            "learning rate and the number of steps may need to change."
-        ) + _DERIVE * (job.grid.samples[chosen.point] != job.samples)
-    if chosen and chosen is not points.today and not job.gpus:
-        yield (
-            "With `gpus: 0` nothing is known of memory, so the pick may not fit on your GPU. "
-            "Search there before you rely on it."
-        )
-    if job.memory_limit and not job.gpus:
-        yield "`memory_limit` has no effect with `gpus: 0`."
-    if chosen and (done := chosen.surveys[-1].steps_done) < points.today.surveys[-1].steps_done:
-        yield (
-            f"The job ended by itself after {done} steps with the pick, and ran longer with "
-            "today's values. Check that it still trains for as long as you want."
-        )
-    elif (
-        chosen and (done := points.today.surveys[-1].steps_done) < job.steps and points.today.speed
-    ):
-        yield (
-            f"The job ended by itself after {done} of {job.steps} steps with today's values, so "
-            "the figures rest on fewer steps. Let it train for longer while you search."
-        )
-    if chosen and best and job.gpus:
-        need, size = chosen.need, best.peak_reserved_bytes or 0
-        gives_way = chosen.on_demand or Config(best.config).spill_bytes
-        if not fits(need.needed_bytes, limit):
-            yield (
-                f"No point leaves its headroom. This one comes closest, with "
-                f"{format_size((limit or 0) - need.peak_bytes)} of the "
-                f"{format_size(need.headroom_bytes)} it should have, so a long batch may not fit. "
-                "List smaller values, or allow `spill`."
-            )
-        elif not (gives_way or fits(size + need.headroom_bytes, limit)):
-            yield (
-                f"Under {name(best.config)} it reserves {format_size(size)}, so part of its "
-                "headroom is cache that must be emptied first. To be safe, raise `headroom` in "
-                "the job file."
-            )
-        if not job.headroom and job.steps <= 2 * headroom.LEAST_STEPS:
-            yield "So few steps hide how the peak varies. Raise the job's `steps` or `headroom`."
-        recorded = (one for one in (chosen, points.today) if not one.on_demand)
-        is_checked = all(any(run.ok for run in one.repeats) for one in recorded)
-        if chosen is not points.today and points.today.speed and not is_checked:
-            yield (
-                "The speed-up comes from runs that recorded memory, which slows small batches "
-                "most. Raise `budget.trials` and run again to time both points without that."
-            )
     if chosen:
+        yield from _of_samples(points, chosen)
+    if not job.gpus:
+        yield from _of_the_cpu(points, chosen)
+    if chosen:
+        yield from _of_length(points, chosen)
+        if best and job.gpus:
+            yield from _of_headroom(points, chosen, best)
         yield from _of_speeds(points, chosen)
     if fault := points.epoch_check[1]:
         yield f"Today's point did not get through a longer run. {fault}"
@@ -123,10 +81,70 @@ def _of_a_long_check(chosen: Tried, today: Tried) -> str:
     return text
 
 
+def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
+    job, samples = points.job, points.samples(chosen.point)
+    if job.samples and samples != job.samples:
+        hint = _DERIVE if job.grid.samples[chosen.point] != job.samples else ""
+        yield (
+            f"The samples per step change by a factor of {samples / job.samples:.3g}, so the "
+            f"learning rate and the number of steps may need to change.{hint}"
+        )
+
+
+def _of_the_cpu(points: Points, chosen: Tried | None) -> Iterator[str]:
+    if chosen and chosen is not points.today:
+        yield (
+            "With `gpus: 0` nothing is known of memory, so the pick may not fit on your GPU. "
+            "Search there before you rely on it."
+        )
+    if points.job.memory_limit:
+        yield "`memory_limit` has no effect with `gpus: 0`."
+
+
+def _of_length(points: Points, chosen: Tried) -> Iterator[str]:
+    ours, theirs = chosen.surveys[-1].steps_done, points.today.surveys[-1].steps_done
+    if ours < theirs:
+        yield (
+            f"The job ended by itself after {ours} steps with the pick, and ran longer with "
+            "today's values. Check that it still trains for as long as you want."
+        )
+    elif theirs < points.job.steps and points.today.speed:
+        yield (
+            f"The job ended by itself after {theirs} of {points.job.steps} steps with today's "
+            "values, so the figures rest on fewer steps. Let it train for longer while you search."
+        )
+
+
+def _of_headroom(points: Points, chosen: Tried, best: Judged) -> Iterator[str]:
+    need, size, limit = chosen.need, best.peak_reserved_bytes or 0, points.limit_bytes
+    gives_way = chosen.on_demand or Config(best.config).spill_bytes
+    if not fits(need.needed_bytes, limit):
+        yield (
+            f"No point leaves its headroom. This one comes closest, with "
+            f"{format_size((limit or 0) - need.peak_bytes)} of the "
+            f"{format_size(need.headroom_bytes)} it should have, so a long batch may not fit. "
+            "List smaller values, or allow `spill`."
+        )
+    elif not (gives_way or fits(size + need.headroom_bytes, limit)):
+        yield (
+            f"Under {name(best.config)} it reserves {format_size(size)}, so part of its headroom "
+            "is cache that must be emptied first. To be safe, raise `headroom` in the job file."
+        )
+    if not points.job.headroom and points.job.steps <= 2 * headroom.LEAST_STEPS:
+        yield "So few steps hide how the peak varies. Raise the job's `steps` or `headroom`."
+
+
 def _of_speeds(points: Points, chosen: Tried) -> Iterator[str]:
     """Says why today's speed, or the gain over it, may not be that of a long run."""
     if not (todays := points.today.speed):
         return
+    recorded = (one for one in (chosen, points.today) if not one.on_demand)
+    is_checked = all(any(run.ok for run in one.repeats) for one in recorded)
+    if points.job.gpus and chosen is not points.today and not is_checked:
+        yield (
+            "The speed-up comes from runs that recorded memory, which slows small batches most. "
+            "Raise `budget.trials` and run again to time both points without that."
+        )
     times = [run.step_seconds for run in todays.runs]
     if max(times) > _DRIFT * min(times):
         yield (

@@ -75,4 +75,4 @@ def _outcome(points: Points, tried: Tried, chosen: Tried | None) -> tuple[Outcom
 
 
 def label_of(tried: Tried, names: Collection[str] = ()) -> str:
-    return " ".join(filter(None, (label(tried.point, names), ON_DEMAND * tried.on_demand)))
+    return " ".join(filter(None, (label(tried.point, names), ON_DEMAND if tried.on_demand else "")))

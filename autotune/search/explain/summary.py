@@ -7,17 +7,18 @@ from autotune.jobfile import Job
 from autotune.model.candidate import Candidate, Parameters
 from autotune.model.journal import Observation
 from autotune.model.points import typed
-from autotune.model.result import OPEN, Baselines, Judged, SearchResult, Trial, Verdict
+from autotune.model.result import Baselines, Judged, SearchResult, TimeUse, Trial, Verdict
 from autotune.search.decide.best_point import pick
-from autotune.search.decide.best_setting import Decision, smallest
+from autotune.search.decide.best_setting import Decision
 from autotune.search.evidence import replay_costs, step_time
 from autotune.search.evidence.speedup import Speed
-from autotune.search.evidence.tried_settings import Settings
+from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain import (
     applying,
     caveats,
     knobs,
     on_demand,
+    outcomes,
     points,
     shortfall,
     spill,
@@ -25,7 +26,6 @@ from autotune.search.explain import (
     verdict,
 )
 from autotune.search.findings import Finding, Findings
-from autotune.search.propose import turn_order
 from autotune.search.session import Session
 from autotune.search.store import fingerprint
 from autotune.traces import Trace
@@ -36,20 +36,14 @@ def summarise(findings: Findings) -> tuple[SearchResult, list[Trace]]:
     """Makes the result, and returns it with the traces of the point that it speaks of."""
     session, job = findings.session, findings.job
     tried = findings.points() if findings.has_points else None
-    chosen, notes = tried and pick(tried), list[str]()
+    chosen, notes = pick(tried) if tried else None, list[str]()
     if tried and not job.parameters and not (chosen and chosen.on_demand):
         notes += on_demand.lost(tried)
         tried = chosen = None
-    least = tried and min(tried.working, key=lambda one: one.need.needed_bytes, default=None)
-    about = chosen or least  # Where nothing fits, replay says what the smallest would need.
-    point = about.point if about else job.grid.today
-    found = findings.at(point) if not tried or (about and job.gpus) else None
-    found = findings.of(chosen) if chosen and chosen.on_demand else found
-    if found and tried and not chosen:
-        found = replace(found, decision=replace(found.decision, winner=None))
+    point, found = _subject(findings, tried, chosen)
     decision = found.decision if found else _unchanged(session, point, bool(chosen))
     if found and found.settings:
-        _close_questions(decision, found.settings)
+        outcomes.settle(decision, found.settings)
     result = _gather(session, job.at(point), decision, chosen.speed if chosen else None)
     if found:
         _add_settings(result, session, found)
@@ -60,10 +54,7 @@ def summarise(findings: Findings) -> tuple[SearchResult, list[Trace]]:
     if result.best:
         runs, limit = session.runs(point), found.screen.conditions.cap_bytes() if found else None
         result.verdict.details += [*notes, *on_demand.may_help(result, runs, limit)]
-        timed = chosen.surveys if chosen and chosen.on_demand else runs
-        counts_phases = tried is not None and tried.phase_seconds is not None
-        counts_phases |= bool(chosen and chosen.epoch_check_steps)
-        result.time_use = time_use.time_use(timed, counts_phases)
+        result.time_use = _time_use(runs, tried, chosen)
         result.verdict.details += time_use.details(result.time_use, bool(job.gpus), session.runs())
     result.warnings += applying.warnings(job, result.apply)
     return result, found.recorded.traces if found else []
@@ -88,6 +79,31 @@ def trial(run: Observation) -> Trial:
     )
 
 
+def _subject(
+    findings: Findings, tried: Points | None, chosen: Tried | None
+) -> tuple[Parameters, Finding | None]:
+    """The point that the result speaks of, and what is known about the settings there."""
+    job = findings.job
+    if not tried:
+        return job.grid.today, findings.at(job.grid.today)
+    if chosen:
+        return chosen.point, findings.of(chosen) if job.gpus else None
+    least = min(tried.working, key=lambda one: one.need.needed_bytes, default=None)
+    if not (least and job.gpus):
+        return least.point if least else job.grid.today, None
+    found = findings.at(least.point)  # Nothing fits, and replay says what the smallest would need.
+    return least.point, replace(found, decision=replace(found.decision, winner=None))
+
+
+def _time_use(
+    runs: list[Observation], tried: Points | None, chosen: Tried | None
+) -> TimeUse | None:
+    if not (tried and chosen):
+        return time_use.time_use(runs, counts_phases=False)
+    counts_phases = tried.phase_seconds is not None or bool(chosen.epoch_check_steps)
+    return time_use.time_use(chosen.surveys if chosen.on_demand else runs, counts_phases)
+
+
 def _unchanged(session: Session, point: Parameters, works: bool) -> Decision:
     """A decision that keeps the allocator: on the CPU, or where every run ran out of memory."""
     judged = {
@@ -103,20 +119,12 @@ def _unchanged(session: Session, point: Parameters, works: bool) -> Decision:
 
 def _gather(session: Session, job: Job, decision: Decision, speed: Speed | None) -> SearchResult:
     """Makes the result's frame. `job` and `speed` are the winning point's."""
-    seconds, samples = (speed.step_seconds, speed.samples) if speed else (None, job.samples or 0)
     best = decision.judged[decision.winner] if decision.winner else None
-    scale = seconds / best.step_seconds if seconds and best and best.step_seconds else 1
-    for one, judged in decision.judged.items():
-        judged.parameters = typed(one.parameters) if seconds or not best else {}
-        judged.step_seconds = judged.step_seconds and judged.step_seconds * scale
-        if judged is best and judged.evidence == "measured":
-            judged.step_seconds = seconds or judged.step_seconds
-        if job.samples and judged.step_seconds:
-            judged.samples_per_second = samples / judged.step_seconds
+    outcomes.set_speeds(decision, job, speed)
     others = {one.text: judged for one, judged in decision.judged.items()}
     default, expandable = others.pop(DEFAULT), others.pop(EXPANDABLE)
-    is_todays = not seconds  # With points, `current` is the job as it runs today.
-    current = others.pop(session.todays_setting.config.text, None) if is_todays else None
+    # With points, `current` is the job as it runs today.
+    current = None if speed else others.pop(session.todays_setting.config.text, None)
     trials = [trial(run) for run in session.journal.observations()]
     ranks = [rank for run in session.runs() for rank in run.result.ranks]
     is_measured = any(judged.evidence == "measured" for judged in decision.judged.values())
@@ -153,7 +161,7 @@ def _add_settings(result: SearchResult, session: Session, found: Finding) -> Non
     result.warnings = [*caveats.warnings(session, found), *spill.warnings(session.job, found)]
     result.device_name = worst.gpu_model or result.device_name
     result.torch_version = found.recorded.torch_version
-    result.gpus *= bool(settings)
+    result.gpus = result.gpus if settings else 0
     result.sizes_itself = bool(settings and settings.sizes_itself)
     result.seeded = settings.seeded if settings else None
     result.steps_seen = result.steps_seen or worst.steps
@@ -163,40 +171,7 @@ def _add_settings(result: SearchResult, session: Session, found: Finding) -> Non
     result.screened, result.configs_screened = screened, len(screened)
     if not result.best:
         shortfall.add(result, found)
-    cap_bytes, is_partial = (
-        found.screen.conditions.cap_bytes(),
-        caveats.is_cut_short(session.job, found),
-    )
+    cap_bytes = found.screen.conditions.cap_bytes()
+    is_partial = caveats.is_cut_short(session.job, found)
     result.verdict = verdict.judge(result, session.todays_setting, cap_bytes, is_partial)
     result.verdict.details += [*spill.details(found), found.diagnosis.seen.message]
-
-
-def _close_questions(decision: Decision, settings: Settings) -> None:
-    """Settles each loser's outcome. Only what would displace the winner stays undecided."""
-    plan, sizes, winner = settings.plan, settings.sizes(*OPEN), decision.winner
-    base = winner and plan.variants.get(winner, winner)
-    for one, figures in decision.judged.items():
-        pair = {member: sizes[member] for member in (base, one) if member and member in sizes}
-        is_smaller = smallest(plan, pair) == one
-        would_win = one == winner or (is_smaller and plan.goal == "memory")
-        if figures.outcome == "undecided" and would_win and one not in plan.variants:
-            figures.reason = (
-                "Its runs did not rule out a slowdown." if figures.runs else "It was not timed."
-            )
-            if not settings.sizes_itself:
-                in_turn = not turn_order.problem(settings, [one, *settings.rivals(one)])
-                figures.runs_to_settle = settings.runs_to_settle(one, in_turn)
-        elif one == winner:
-            figures.outcome = "accepted" if one in plan.variants else figures.outcome
-        elif figures.outcome in OPEN and one in plan.baselines:
-            figures.outcome = "baseline"
-        elif figures.outcome in OPEN:
-            figures.outcome = "larger"
-            if one in plan.variants or (is_smaller and plan.goal == "speed"):
-                figures.reason = "It was not shown to be faster."
-            elif not plan.allows(one):
-                figures.reason = "Its `spill` is not allowed."
-            elif one not in sizes:
-                figures.outcome, figures.reason = "failed", "Its only run failed."
-            elif base in sizes and base and sizes[one] < sizes[base]:
-                figures.reason = "It saves less than `min_gain`."

@@ -48,16 +48,9 @@ def details(use: TimeUse | None, has_gpu: bool, runs: Sequence[Observation]) -> 
     if idle is not None and loader is not None:
         loader = min(loader, idle)  # While the GPU has work queued, a wait costs nothing.
     if loader is not None and loader >= _NOTABLE:
-        pinning = ", and pinned memory (`pin_memory`)" * (has_gpu and not use.loader_pins)
-        most = max(rank.loader_workers or 0 for run in runs for rank in run.result.ranks)
-        advice = f"Try more workers (`num_workers`){pinning}."
-        if any(rank.dataset_copies > 1 for run in runs for rank in run.result.ranks):
-            advice = "More can help if its dataset splits itself among them."
-        elif most > (use.loader_workers or 0):
-            advice = f"{most} were tried too. If they restart often, try `persistent_workers`."
         yield (
             f"{loader:.0%} of a step is spent waiting for the data loader, which has "
-            f"{use.loader_workers} workers. {advice}"
+            f"{use.loader_workers} workers. {_loader_advice(use, has_gpu, runs)}"
         )
     elif loader is not None and idle is None:
         yield (
@@ -77,3 +70,13 @@ def details(use: TimeUse | None, has_gpu: bool, runs: Sequence[Observation]) -> 
             f"The GPU computes for {1 - idle:.0%} of a step. Compilation may shorten that. So may "
             "bf16 or TF32 in the place of float32, but they change the numbers."
         )
+
+
+def _loader_advice(use: TimeUse, has_gpu: bool, runs: Sequence[Observation]) -> str:
+    ranks = [rank for run in runs for rank in run.result.ranks]
+    if any(rank.dataset_copies > 1 for rank in ranks):
+        return "More can help if its dataset splits itself among them."
+    if (most := max(rank.loader_workers or 0 for rank in ranks)) > (use.loader_workers or 0):
+        return f"{most} were tried too. If they restart often, try `persistent_workers`."
+    pinning = ", and pinned memory (`pin_memory`)" if has_gpu and not use.loader_pins else ""
+    return f"Try more workers (`num_workers`){pinning}."

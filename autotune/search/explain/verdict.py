@@ -122,11 +122,9 @@ def _gains(result: SearchResult, best: Judged) -> Iterator[str]:
         )
     if best.highest_reserved_bytes:
         highest = f"Its highest measured peak was {format_size(best.highest_reserved_bytes)}"
-        whole = format_size(best.peak_card_used_bytes or 0)
-        card = f", or {whole} with what lies outside the allocator" * bool(
-            best.peak_card_used_bytes
-        )
-        yield f"{highest}{card}."
+        if whole := best.peak_card_used_bytes:
+            highest += f", or {format_size(whole)} with what lies outside the allocator"
+        yield f"{highest}."
     predicted, measured = best.predicted_reserved_bytes, best.peak_reserved_bytes
     compares = result.seeded is not False and not (best.peak_spilled_bytes or config.on_demand)
     if best.evidence == "measured" and predicted and measured and compares:

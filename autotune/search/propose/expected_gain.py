@@ -15,28 +15,14 @@ from autotune.model.candidate import Parameters
 from autotune.search.decide.best_point import fitting, pick
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.propose.memory_model import chance_to_fit
+from autotune.search.propose.on_demand_runs import hoped_rate
 from autotune.search.propose.speed_model import Surface
+from autotune.search.propose.survey_settings import may_pass
 
 _WORTH_A_RUN = 0.002  # Of the best speed so far.
 _ROUGHNESS = 0.02  # Of speed: what no neighbour tells about a point.
 _CLEARLY = 1.05
-_KEEPING_GAIN = 1.3  # Checkpointing costs a fifth to two thirds.
 _SECOND_CHANCE = 0.3  # That a point which failed works again, or under another setting.
-
-
-def hoped_rate(points: Points, tried: Tried) -> float:
-    """A point's speed, raised by what keeping its activations may still gain.
-
-    At best it then runs as it does with no checkpoints, and with room.
-    """
-    rate = tried.chosen_by.rate if tried.chosen_by else 0
-    if not points.may_keep(tried) or tried.point in points.on_demand:
-        return rate
-    twins = points.plain_twins
-    twin = points.tried.get(twins[tried.point]) if tried.point in twins else None
-    if twin and twin.chosen_by and not twin.surveys[-1].peak_spilled_bytes:
-        return max(twin.chosen_by.rate, rate)
-    return rate * _KEEPING_GAIN
 
 
 class ExpectedGain:
@@ -105,12 +91,7 @@ class ExpectedGain:
         others = self._job.grid.choices.keys() - {name}
         rests = np.array([str([pair for pair in p if pair[0] in others]) for p in self._points])
         is_below = (rests[:, None] == rests) & (sizes[:, None] < sizes)  # The row's, the column's.
-        sized = (one for one in points.tried.values() if one.ending in ("ok", "oom"))
-        too_large = [
-            self._row[one.point]
-            for one in sized
-            if one not in fitting(points) and not points.may_pass(one)
-        ]
+        too_large = [self._row[one.point] for one in _sized(points) if one not in fitting(points)]
         may_fit = ~is_below[too_large].any(axis=0)
         rates = {point: one.chosen_by.rate for point, one in points.tried.items() if one.chosen_by}
         seen, speeds = [self._row[point] for point in rates], np.array(list(rates.values()))
@@ -121,14 +102,10 @@ class ExpectedGain:
 
     def _chance_below(self, points: Points, limit: int | None) -> np.ndarray:
         """For each point, the chance that it needs no more than `limit`."""
-        sized = [one for one in points.tried.values() if one.ending in ("ok", "oom")]
-        sized = [one for one in sized if not points.may_pass(one)]
-        if not (limit and sized):
+        if not (limit and (sized := _sized(points))):
             return np.ones(len(self._points))
         cut, floor = [one.ending == "oom" for one in sized], _CLEARLY * (points.limit_bytes or 0)
-        sizes = [
-            max(one.need.needed_bytes, floor * c, 1) for one, c in zip(sized, cut, strict=True)
-        ]
+        sizes = [max(one.need.needed_bytes, floor if one.ending == "oom" else 1) for one in sized]
         rows = [self._row[one.point] for one in sized]
         shares = [size / limit for size in sizes]
         return chance_to_fit(self._job.grid, points.batch_parameter, rows, shares, cut)
@@ -143,5 +120,11 @@ class ExpectedGain:
             blame.update(dict.fromkeys(suspects, 6 // max(len(suspects), 1) or 1))
         chance = np.array([0.6 ** sum(blame[pair] for pair in point) for point in self._points])
         for one in (one for one in tried if not one.speed):
-            chance[self._row[one.point]] *= _SECOND_CHANCE * points.may_pass(one)
+            chance[self._row[one.point]] *= _SECOND_CHANCE if may_pass(points, one) else 0
         return chance
+
+
+def _sized(points: Points) -> list[Tried]:
+    """The points whose memory is known: they worked, or ran out of it for good."""
+    ended = (one for one in points.tried.values() if one.ending in ("ok", "oom"))
+    return [one for one in ended if not may_pass(points, one)]

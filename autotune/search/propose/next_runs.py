@@ -8,6 +8,7 @@ from autotune.model.candidate import Candidate
 from autotune.outputs import export
 from autotune.search import spilling
 from autotune.search.decide.best_point import pick
+from autotune.search.evidence.tried_points import Points
 from autotune.search.evidence.tried_settings import Settings
 from autotune.search.explain.applying import exported_variables
 from autotune.search.explain.words import NO_STEP
@@ -42,14 +43,7 @@ class NextRuns:
         findings, session = self._findings, self._session
         points = findings.points()
         self._studies.note_points(points)
-        if wrong := points.contradiction():
-            session.withdraw(session.runs())  # They would contradict a repaired job too.
-            raise BadInput(f"{self._job.path}: {wrong}")
-        for run in points.today.surveys[:1] if self._job.grid.today in points.tried else ():
-            if not (run.ok or run.ran_out):
-                raise session.broken(run, "The command does not work with today's values.")
-            if run.ok and points.today.ending == "failed":
-                raise session.broken(run, points.today.reason if run.steps_done else NO_STEP)
+        self._refuse_a_broken_job(points)
         if batches := self._point_runs.choosing(points, session.runs_left()):
             return batches
         if not (chosen := pick(points)):
@@ -67,6 +61,20 @@ class NextRuns:
             if findings.gives_up(chosen, finding):
                 return self._of_points()
         return checks
+
+    def _refuse_a_broken_job(self, points: Points) -> None:
+        """Raises if a parameter did not take effect, or if today's first run failed."""
+        session = self._session
+        if wrong := points.contradiction():
+            session.withdraw(session.runs())  # They would contradict a repaired job too.
+            raise BadInput(f"{self._job.path}: {wrong}")
+        if self._job.grid.today not in points.tried:
+            return
+        run = points.today.surveys[0]
+        if not (run.ok or run.ran_out):
+            raise session.broken(run, "The command does not work with today's values.")
+        if run.ok and points.today.ending == "failed":
+            raise session.broken(run, points.today.reason if run.steps_done else NO_STEP)
 
     def _rehearsal(self) -> Batches:
         """Orders one run of the command on no GPU, and raises if it shows a fault."""
@@ -92,11 +100,9 @@ class NextRuns:
         job, made = self._job, [run for run in self._session.runs() if run.purpose == "record"]
         if made and not (made[0].ok or made[0].ran_out):
             raise self._session.broken(made[0], "The command does not work.")
-        configs = [
-            Config(DEFAULT),
-            Config(EXPANDABLE),
-            *[spilling.plainest(job.spill)] * bool(job.spill),
-        ]
+        configs = [Config(DEFAULT), Config(EXPANDABLE)]
+        if job.spill:
+            configs.append(spilling.plainest(job.spill))
         left = [] if any(run.ok for run in made) else configs[len(made) : job.budget.trials]
         return [[Order("record", (Candidate(config),), job.steps)] for config in left[:1]]
 
@@ -116,7 +122,7 @@ class NextRuns:
         outcomes = {judged.outcome for judged in settings.judged.values()}
         if not (batches or winner or "oom" in outcomes):
             last = ([run for run in settings.runs if not run.ok] or settings.runs)[-1]
-            reason = f" {settings.judged[last.candidate].reason}" * last.ok
+            reason = f" {settings.judged[last.candidate].reason}" if last.ok else ""
             raise session.broken(last, f"The job failed under every setting.{reason}")
         return batches
 
@@ -143,8 +149,10 @@ class NextRuns:
             if self._findings.has_points:
                 steps = max(steps, self._findings.points().steps_of_a_check(winner.parameters))
             return [[Order("final", (winner,), steps, exported_script=script)]]
-        for baseline in settings.references[:1] if winner in settings.faults.suspects else ():
-            if not any(run.candidates == (baseline,) for run in settings.timed):
-                why = "Running a baseline again, to see how much the job's own loss varies"
-                return [[Order("confirm", (baseline,), job.steps, why)]]
-        return []
+        if winner not in settings.faults.suspects or not settings.references:
+            return []
+        alone = (settings.references[0],)
+        if any(run.candidates == alone for run in settings.timed):
+            return []
+        why = "Running a baseline again, to see how much the job's own loss varies"
+        return [[Order("confirm", alone, job.steps, why)]]

@@ -10,18 +10,17 @@ from autotune.model.result import Purpose
 from autotune.search.decide.best_point import fitting, pick
 from autotune.search.evidence import epochs
 from autotune.search.evidence.tried_points import Points, Tried
-from autotune.search.propose.expected_gain import ExpectedGain, hoped_rate
+from autotune.search.propose.expected_gain import ExpectedGain
+from autotune.search.propose.on_demand_runs import LOSS_WORTH_A_RUN, trailing_rival, worth_keeping
 from autotune.search.propose.orders import Batches, Order
+from autotune.search.propose.survey_settings import may_pass, next_setting
 
 MOST_RUNS = 3  # Surveys of one point, and repeats of it.
 _FOR_A_NEW_POINT = 2  # Its final run, and today's point again.
 _FOR_A_CLOSE_CALL = 3
-_MOST_ON_DEMAND = 2  # Points that try it.
 _FOR_TODAYS_POINT = 4  # A round of three settings, and the final run.
 # Two runs can agree by luck. So a smaller gain, or a wider interval, gets a second round.
 _MODEST_GAIN, _WIDE = 1.25, 1.25
-_LOSS_WORTH_A_RUN = 0.02  # Of speed, if the wrong one of two points were to win.
-_RECORDING_COST = 1.2  # The most that it slows a point whose steps wait for the CPU.
 
 
 class PointRuns:
@@ -31,89 +30,120 @@ class PointRuns:
 
     def choosing(self, points: Points, runs_left: int) -> Batches:
         """Orders the runs that choose a point. Today's is first and alone, to fail early."""
-        job = self._job
-        if job.grid.today not in points.tried or (runs_left and points.may_pass(points.today)):
-            return [[self._order("survey", points, job.grid.today)]]
-        for one in (points.today, *fitting(points)) if runs_left else ():
-            if points.is_slowed_by_recording(one.point) and not (one.repeats or one.on_demand):
-                return [[self._order("repeat", points, one.point)]]
+        today = self._job.grid.today
+        if today not in points.tried or (runs_left and may_pass(points, points.today)):
+            return [[_survey(points, today)]]
+        if runs_left and (slowed := _slowed_by_recording(points)):
+            return [[_repeat(points, slowed)]]
         hope = pick(points, lambda one: _may_be_repeated(points, one))
-        wanted = _FOR_TODAYS_POINT if hope is points.today else _FOR_A_NEW_POINT
-        wanted = wanted if job.gpus else _FOR_A_NEW_POINT * (hope is not points.today)
-        wanted += _FOR_A_CLOSE_CALL * (hope is not pick(points))
-        affordable = len(points.runs) + runs_left  # `budget.time` may allow fewer than `trials`.
-        room = runs_left - (min(wanted, (affordable - 1) // 2) if hope else 0)
-        if keeper := _worth_keeping(points):  # It gets the last run that would go to a point.
-            room -= 1
-        chosen: list[Parameters] = []
-        while len(chosen) < room and (not chosen or len(chosen) < self._slots()):
-            # Keeping activations may end the doubt, so it is tried first.
-            rivals = (point for point in _in_doubt(points) if not (keeper or point in chosen))
-            if not (point := self.gain.best(points, chosen) or next(rivals, None)):
-                break
-            chosen.append(point)
-        if chosen:
-            return [[self._order("survey", points, point)] for point in chosen]
-        if keeper and runs_left > (_FOR_A_NEW_POINT if points.on_demand else 0):
-            return [[self._order("repeat", points, keeper.point, on_demand=True)]]
-        if (rival := _trailing_rival(points)) and runs_left > _FOR_A_NEW_POINT:
-            return [[self._order("repeat", points, rival.point)]]
-        if hope not in (None, points.today) and points.owes_epoch_check and runs_left > 1:
-            steps = epochs.steps_of_a_check(job, points.today.surveys[-1])
-            return [[self._order("repeat", points, job.grid.today, steps=steps)]]
-        if not hope or hope is pick(points):
-            return []
-        # A close call against today's point. Each side runs in turn, on one GPU.
-        made = {one: len(points.checks(one)) for one in (hope, points.today)}
-        sides = [one for one in made if made[one] <= made[hope]]
-        is_affordable = len(sides) + bool(job.gpus) <= runs_left
-        return [
-            [self._order("repeat", points, s.point, s.on_demand) for s in sides]
-        ] * is_affordable
+        return (
+            self._surveys(points, runs_left - _held_back(points, hope, runs_left))
+            or _on_demand(points, runs_left)
+            or _against_today(points, hope, runs_left)
+        )
 
     def checking(self, points: Points, chosen: Tried, runs_left: int) -> Batches:
-        """Orders runs that measure the speed-up, with no recording and no part in the choice.
-
-        On a GPU, the pick's final run is its own.
-        """
+        """Orders runs that measure the speed-up, with no recording and no part in the choice."""
         if not (gain := points.speedup(chosen)) or chosen is points.today:
             return []
         wanted = 2 if gain.estimate < _MODEST_GAIN or gain.high > _WIDE * gain.low else 1
         for rounds in range(1, wanted + 1):
-            owed = [
-                self._order("repeat", points, one.point, one.on_demand)
-                for one in (points.today, chosen)
-                if len(points.checks(one)) < MOST_RUNS
-                and not any(run.ran_out for run in one.repeats)
-                if sum(run.ok for run in points.checks(one)) < rounds
-                if one is points.today or one.repeats or rounds > 1 or not self._job.gpus
-            ]
-            if owed:
-                return [owed] * (len(owed) <= runs_left)
+            sides = [points.today, chosen]
+            if rounds == 1 and self._job.gpus and not chosen.repeats:
+                sides.remove(chosen)  # Its final run will be its first check.
+            if owed := [_repeat(points, one) for one in sides if _owes_check(points, one, rounds)]:
+                return [owed] if len(owed) <= runs_left else []
         return []
 
-    def _order(
-        self,
-        purpose: Purpose,
-        points: Points,
-        point: Parameters,
-        on_demand: bool = False,
-        steps: int = 0,
-    ) -> Order:
-        config, is_today = points.next_setting(point), point == self._job.grid.today
-        if is_today and purpose == "repeat" and self._job.gpus:  # Its survey had to record.
-            too_small = (run.candidate.config for run in points.today.surveys if run.ran_out)
-            config = config if points.todays_setting in too_small else points.todays_setting
-        config, known = (points.keeping, points.on_demand) if on_demand else (config, points.tried)
-        assert config
-        parts = "today's point" * is_today, label(point, self._job.grid.choices)
-        what = ", ".join(filter(None, (*parts, "recomputing on demand" * on_demand)))
-        what = f"Measuring {what}" if point not in known else f"Repeating {what}"
-        steps = steps or (
-            points.steps_of_a_check(point) if purpose == "repeat" else self._job.steps
-        )
-        what += f" for {steps:,} steps" * (steps > self._job.step_limit)
-        return Order(purpose, (Candidate(config, point),), steps, what)
+    def _surveys(self, points: Points, room: int) -> Batches:
+        """Orders a point for each free GPU: one that promises a gain, or else one in doubt."""
+        # A try of `recompute:on_demand` gets the last run, and may end the doubt.
+        keeper = worth_keeping(points)
+        room, in_doubt = (room - 1, []) if keeper else (room, _in_doubt(points))
+        chosen: list[Parameters] = []
+        while len(chosen) < room and (not chosen or len(chosen) < self._slots()):
+            rivals = (point for point in in_doubt if point not in chosen)
+            if not (point := self.gain.best(points, chosen) or next(rivals, None)):
+                break
+            chosen.append(point)
+        return [[_survey(points, point)] for point in chosen]
+
+
+def _slowed_by_recording(points: Points) -> Tried | None:
+    """A point whose surveys hide its speed, and that has had no other run."""
+    unchecked = (t for t in (points.today, *fitting(points)) if not (t.repeats or t.on_demand))
+    return next((one for one in unchecked if points.is_slowed_by_recording(one.point)), None)
+
+
+def _held_back(points: Points, hope: Tried | None, runs_left: int) -> int:
+    """The runs that are kept for checking `hope`, the likely pick. At most half of the budget."""
+    if not hope:
+        return 0
+    for_today = _FOR_TODAYS_POINT if points.job.gpus else 0
+    wanted = for_today if hope is points.today else _FOR_A_NEW_POINT
+    if hope is not pick(points):
+        wanted += _FOR_A_CLOSE_CALL
+    affordable = len(points.runs) + runs_left  # `budget.time` may allow fewer than `trials`.
+    return min(wanted, (affordable - 1) // 2)
+
+
+def _on_demand(points: Points, runs_left: int) -> Batches:
+    """Orders a try of `recompute:on_demand`, or an unrecorded run of the point that it leads."""
+    keeper, keeping = worth_keeping(points), points.keeping
+    if keeper and keeping and runs_left > (_FOR_A_NEW_POINT if points.on_demand else 0):
+        candidate = Candidate(keeping, keeper.point)
+        return [[_order(points, "repeat", candidate, points.steps_of_a_check(keeper.point))]]
+    if (rival := trailing_rival(points)) and runs_left > _FOR_A_NEW_POINT:
+        return [[_repeat(points, rival)]]
+    return []
+
+
+def _against_today(points: Points, hope: Tried | None, runs_left: int) -> Batches:
+    """Orders today's check of two epochs, and then the repeats that settle a close call."""
+    job, today = points.job, points.today
+    if hope not in (None, today) and points.owes_epoch_check and runs_left > 1:
+        return [[_repeat(points, today, epochs.steps_of_a_check(job, today.surveys[-1]))]]
+    if not hope or hope is pick(points):
+        return []
+    made = {one: len(points.checks(one)) for one in (hope, today)}
+    in_turn = [_repeat(points, one) for one in made if made[one] <= made[hope]]
+    final_runs = 1 if job.gpus else 0
+    return [in_turn] if len(in_turn) + final_runs <= runs_left else []
+
+
+def _owes_check(points: Points, tried: Tried, rounds: int) -> bool:
+    checks = points.checks(tried)
+    may_run = len(checks) < MOST_RUNS and not any(run.ran_out for run in tried.repeats)
+    return may_run and sum(run.ok for run in checks) < rounds
+
+
+def _survey(points: Points, point: Parameters) -> Order:
+    config = next_setting(points, point)
+    assert config
+    return _order(points, "survey", Candidate(config, point), points.job.steps)
+
+
+def _repeat(points: Points, tried: Tried, steps: int = 0) -> Order:
+    config = points.keeping if tried.on_demand else next_setting(points, tried.point)
+    if tried is points.today and points.job.gpus:  # Its survey may have needed another, to record.
+        too_small = [run.candidate.config for run in tried.surveys if run.ran_out]
+        config = config if points.todays_setting in too_small else points.todays_setting
+    assert config
+    steps = steps or points.steps_of_a_check(tried.point)
+    return _order(points, "repeat", Candidate(config, tried.point), steps)
+
+
+def _order(points: Points, purpose: Purpose, candidate: Candidate, steps: int) -> Order:
+    """Makes an order, with its description for the user."""
+    job, point = points.job, candidate.parameters
+    on_demand = candidate.config == points.keeping and not points.keeps_today(point)
+    parts = ["today's point"] if point == job.grid.today else []
+    parts += [label(point, job.grid.choices), "recomputing on demand" if on_demand else ""]
+    verb = (
+        "Repeating" if point in (points.on_demand if on_demand else points.tried) else "Measuring"
+    )
+    length = f" for {steps:,} steps" if steps > job.step_limit else ""
+    return Order(purpose, (candidate,), steps, f"{verb} {', '.join(filter(None, parts))}{length}")
 
 
 def _may_be_repeated(points: Points, tried: Tried) -> bool:
@@ -121,30 +151,6 @@ def _may_be_repeated(points: Points, tried: Tried) -> bool:
     first = next((one for one in points.working if one.repeats and one is not points.today), tried)
     is_clear = (gain := points.speedup(tried)) and gain.estimate >= _MODEST_GAIN
     return len(points.checks(tried)) < MOST_RUNS and bool(tried is first or is_clear)
-
-
-def _worth_keeping(points: Points) -> Tried | None:
-    """The point that could win if it recomputed on demand."""
-    able = [one for one in fitting(points) if points.may_keep(one)]
-    untried = (one for one in able if one.point not in points.on_demand)
-    best = max(untried, key=lambda one: hoped_rate(points, one), default=None)
-    rates = [one.chosen_by.rate for one in fitting(points) if one.chosen_by]
-    has_failed = any(one.ending == "failed" for one in points.on_demand.values())
-    if not best or has_failed or len(points.on_demand) >= _MOST_ON_DEMAND:
-        return None
-    return best if hoped_rate(points, best) > max(rates) * (1 + _LOSS_WORTH_A_RUN) else None
-
-
-def _trailing_rival(points: Points) -> Tried | None:
-    """The point that may trail an on-demand pick only because its own run was recorded."""
-    chosen = pick(points)
-    if not (chosen and chosen.on_demand and chosen.chosen_by) or chosen.repeats:
-        return None
-    least = chosen.chosen_by.rate / _RECORDING_COST
-    plain = (t for t in fitting(points) if not (t.on_demand or t.point in points.on_demand))
-    rates = {t: t.chosen_by.rate for t in plain if t.chosen_by and t.chosen_by.rate > least}
-    best = max(rates, key=rates.__getitem__, default=points.today)
-    return None if best is points.today or best.repeats else best
 
 
 def _in_doubt(points: Points) -> list[Parameters]:
@@ -160,10 +166,8 @@ def _in_doubt(points: Points) -> list[Parameters]:
     for point, speed in speeds.items():
         pairs = (speed, speeds[leader]), (speeds[leader], speed)
         noise = math.hypot(*(a.spread(b)[0] / math.sqrt(len(a.counted)) for a, b in pairs))
-        if (
-            point != leader
-            and noise - math.log(speeds[leader].rate / speed.rate) > _LOSS_WORTH_A_RUN
-        ):
+        lead = math.log(speeds[leader].rate / speed.rate)
+        if point != leader and noise - lead > LOSS_WORTH_A_RUN:
             rivals.append(point)
     runs = {point: len(points.tried[point].surveys) for point in (leader, *rivals) if rivals}
     return sorted((point for point in runs if runs[point] < MOST_RUNS), key=runs.__getitem__)

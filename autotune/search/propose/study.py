@@ -68,14 +68,9 @@ class _AmongOptions(optuna.samplers.TPESampler):
     def sample_independent(
         self, study: Any, trial: Any, param_name: str, param_distribution: Any
     ) -> Any:
-        values, draw = (
-            {option[param_name]: None for option in self.options},
-            super().sample_independent,
-        )
-        drawn = (
-            draw(study, trial, param_name, param_distribution)
-            for _ in range(_DRAWS * (len(values) > 1))
-        )
+        values = {option[param_name]: None for option in self.options}
+        draw, draws = super().sample_independent, _DRAWS if len(values) > 1 else 0
+        drawn = (draw(study, trial, param_name, param_distribution) for _ in range(draws))
         value = next((each for each in drawn if each in values), next(iter(values)))
         self.options = [option for option in self.options if option[param_name] == value]
         return value
