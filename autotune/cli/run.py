@@ -36,7 +36,7 @@ def run(
     The job's own Python needs only torch, not this package.
     """
     from autotune.cli import command_to_run
-    from autotune.outputs.export import deepspeed, env_file, formats
+    from autotune.outputs.export import env_file, formats
     from autotune.outputs.mlflow.fetch import is_run_id
 
     source, command = (None, words or []) if job or not words else (words[0], words[1:])
@@ -59,24 +59,33 @@ def run(
         os.chdir(folder)
     else:
         raise BadInput("Give a command too, or the run folder: autotune run RUN_FOLDER")
-    while command[1:] and ASSIGNMENT.match(command[0]):  # As a shell reads it.
-        name, _, value = command.pop(0).partition("=")
-        if needs.env.get(name, value) != value:
-            raise BadInput(f"The result sets {name}={needs.env[name]}. Leave `{name}={value}` out.")
-        own = own | {name: value}
-    replaced = hook.ALLOCATOR_VARIABLES if formats.sets_allocator(variables) else ()
-    env = {k: v for k, v in (os.environ | own).items() if k not in replaced} | variables
-    if replaced:
-        env |= (variables := _with_cap(variables))
-        env |= deepspeed.forwarding(command, variables)
-    if env.get(hook.CONFIG_VARIABLE):
-        env = hook.with_bootstrap(env)
+    env = _environment(command, own, variables, needs.env)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would too.
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, env)
     except (OSError, ValueError) as error:
         raise JobBroken(f"cannot start `{command[0]}`: {error}") from error
+
+
+def _environment(
+    command: list[str], own: dict[str, str], variables: dict[str, str], needed: dict[str, str]
+) -> dict[str, str]:
+    """This shell's variables, the job's and the result's. Takes `NAME=value` off `command`."""
+    from autotune.outputs.export import deepspeed, formats
+
+    while command[1:] and ASSIGNMENT.match(command[0]):  # As a shell reads it.
+        name, _, value = command.pop(0).partition("=")
+        if needed.get(name, value) != value:
+            raise BadInput(f"The result sets {name}={needed[name]}. Leave `{name}={value}` out.")
+        own = own | {name: value}
+    env = os.environ | own
+    if formats.sets_allocator(variables):
+        env = {name: text for name, text in env.items() if name not in hook.ALLOCATOR_VARIABLES}
+        variables = _with_cap(variables)
+        variables |= deepspeed.forwarding(command, variables)
+    env |= variables
+    return hook.with_bootstrap(env) if env.get(hook.CONFIG_VARIABLE) else env
 
 
 def _with_cap(variables: dict[str, str]) -> dict[str, str]:

@@ -58,7 +58,7 @@ def verify(
             print(f"{label + ':':8}{figure} ({candidate.evidence})")
         if found.covered:
             show(found.covered)
-        passed = f"No regression{' in what could be compared' * bool(found.unchecked)}."
+        passed = "No regression in what could be compared." if found.unchecked else "No regression."
         show(f"{'A regression.' if found.regressions else passed} {found.unchecked or ''}".strip())
     if found.regressions:
         raise JobBroken(" ".join((*found.regressions, "Search again.")))

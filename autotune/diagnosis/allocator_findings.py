@@ -52,10 +52,9 @@ def fragmentation(job: ReplayedTrace) -> Finding | None:
     quick = [one for one in fitting if (one.predicted_slowdown or 0) <= _TOLERABLE_SLOWDOWN]
     best = min(quick or fitting, key=lambda prediction: prediction.peak_reserved_bytes)
     trace, reserved_bytes = job.trace, job.reserved_bytes
-    saving_bytes = max(reserved_bytes - best.peak_reserved_bytes, 0) * best.fits
-    failed_in_vain = 0 < trace.needed_at_failure_bytes <= (trace.card_bytes or 0)
+    saving_bytes = max(reserved_bytes - best.peak_reserved_bytes, 0) if best.fits else 0
     least_bytes = max(_LEAST_FRAGMENTED_SHARE * reserved_bytes, _LEAST_FRAGMENTED_BYTES)
-    if best.fits and saving_bytes < least_bytes and not (failed_in_vain or job.is_rescued):
+    if best.fits and saving_bytes < least_bytes and not (_failed_in_vain(trace) or job.is_rescued):
         return None
     message = (
         f"{format_size(job.unused_bytes)} of the "
@@ -64,20 +63,13 @@ def fragmentation(job: ReplayedTrace) -> Finding | None:
     if saving_bytes:
         message += (
             f" `{best.config}` is predicted to save {format_size(saving_bytes)} "
-            f"({saving_bytes / reserved_bytes:.0%}){', and to fit' * job.is_rescued}."
+            f"({saving_bytes / reserved_bytes:.0%}){', and to fit' if job.is_rescued else ''}."
         )
-    if not best.fits:
-        message += " None of the usual settings is predicted to fit."
-    if failed_in_vain:
-        message += " The request that failed would have fitted, had the free memory been one piece."
-    elif trace.gap_after_step:
-        message += " The history has a pause, so some of that may be left from a peak within it."
-    elif job.lifetimes.inherited:
-        message += " The history starts mid-run, so some of that may be left from an earlier peak."
     next_step = "`autotune search` finds the smallest setting that keeps the job's speed."
     if not best.fits:
+        message += " None of the usual settings is predicted to fit."
         next_step = "`autotune search` tries finer settings, and says how much `spill` would do."
-    for one in quick or fitting * job.is_rescued:
+    for one in fitting if job.is_rescued and not quick else quick:
         own_bytes = reserved_bytes - one.peak_reserved_bytes
         if _EXPANDABLE in one.config and 0 < saving_bytes / 2 <= own_bytes:
             next_step = (
@@ -85,7 +77,21 @@ def fragmentation(job: ReplayedTrace) -> Finding | None:
                 f"save {format_size(own_bytes)}. {next_step}"
             )
     figures = {"config": best.config, "predicted_saving_bytes": saving_bytes}
-    return Finding("fragmentation", message, next_step, figures)
+    return Finding("fragmentation", message + _about_the_holes(job), next_step, figures)
+
+
+def _failed_in_vain(trace: Trace) -> bool:
+    return 0 < trace.needed_at_failure_bytes <= (trace.card_bytes or 0)
+
+
+def _about_the_holes(job: ReplayedTrace) -> str:
+    if _failed_in_vain(job.trace):
+        return " The request that failed would have fitted, had the free memory been one piece."
+    if job.trace.gap_after_step:
+        return " The history has a pause, so some of that may be left from a peak within it."
+    if job.lifetimes.inherited:
+        return " The history starts mid-run, so some of that may be left from an earlier peak."
+    return ""
 
 
 def flushes(job: ReplayedTrace) -> Finding | None:

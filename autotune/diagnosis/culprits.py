@@ -60,7 +60,8 @@ def _of_failure(trace: Trace) -> Culprit | None:
     sign = signs.of_stack(stack, [], request_bytes / trace.needed_at_failure_bytes)
     if not sign or sign.culprit in (None, "activations"):
         return None
-    return Culprit(sign.culprit, sign.situation, sign.says, request_bytes * sign.is_request, True)
+    size_bytes = request_bytes if sign.is_request else 0
+    return Culprit(sign.culprit, sign.situation, sign.says, size_bytes, is_part=True)
 
 
 def _of_source_lines(lifetimes: Lifetimes) -> Culprit | None:

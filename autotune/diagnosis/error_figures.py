@@ -56,6 +56,7 @@ _NEEDED = {
 }
 _GPU = re.compile(r"gpu(\d{1,3})[;h]")
 _BEFORE_2_1 = re.compile(r"\(gpu\d{1,3};")  # Torch's wording until then.
+_ASYNC_START = "currentlyallocated"
 _LONGEST = 4000
 _COMMON_CARD_BYTES = 24 << 30  # A request is compared with this, if nothing else is known.
 
@@ -87,24 +88,21 @@ def read_all(text: str, platform: str) -> list[Message]:
     return [message for message in messages if len(message.lacks) < len(_NEEDED)]
 
 
+def _sizes(text: str, name: str) -> list[int]:
+    """Every size that the text gives in one of the wordings for `name`."""
+    found = (pair for wording in _WORDINGS[name] for pair in wording.findall(text))
+    return [round(float(number) * 2 ** _UNITS[unit]) for number, unit in found]
+
+
 def _read(text: str, platform: str) -> Message:
-    every = {
-        name: [
-            round(float(number) * 2 ** _UNITS[unit])
-            for wording in wordings
-            for number, unit in wording.findall(text)
-        ]
-        for name, wordings in _WORDINGS.items()
-    }
-    sizes = {name: found[0] for name, found in every.items() if found}
+    sizes = {name: found[0] for name in _WORDINGS if (found := _sizes(text, name))}
     if platform == cause.MPS and "live" in sizes:
         sizes["reserved"] = sizes["live"]
     if platform in (cause.MPS, cause.XPU) and {"card", "live"} <= sizes.keys():  # May not say it.
         held_bytes = sizes.get("reserved", sizes["live"] + sizes.get("holes", 0))
         sizes.setdefault("free", max(sizes["card"] - held_bytes - sizes.get("others", 0), 0))
-    is_async = text.startswith("currentlyallocated")
     lacks = [what for name, what in _NEEDED.items() if name not in sizes]
-    if not lacks and not is_async and not sizes.keys() & {"reserved", "holes"}:
+    if not lacks and not text.startswith(_ASYNC_START) and not sizes.keys() & {"reserved", "holes"}:
         lacks = ["reserved memory"]
     request_bytes = sizes.get("request", 0)
     whole_bytes = sizes["live"] + request_bytes if "live" in sizes else sizes.get("card")
@@ -116,18 +114,20 @@ def _read(text: str, platform: str) -> Message:
         private_bytes=sizes.get("private", 0),
         is_before_torch_2_1=bool(_BEFORE_2_1.search(text)),
     )
-    if lacks or not sizes["card"]:
-        return message
+    return message if lacks or not sizes["card"] else _with_figures(message, text, sizes, platform)
 
+
+def _with_figures(message: Message, text: str, sizes: dict[str, int], platform: str) -> Message:
+    listed = _sizes(text, "listed")
     # Our allocator counts spilled tensors as live, but not their pages as reserved.
     live_bytes = max(sizes["live"] - sizes.get("spilled", 0), 0)
     reserved_bytes = sizes.get("reserved", live_bytes + sizes.get("holes", 0))
     # In a container, torch lists its own process like any other.
-    could_be_own = [size for size in every["listed"] if size >= reserved_bytes]
+    could_be_own = [size for size in listed if size >= reserved_bytes]
     own_bytes = sizes.get("own") or min(could_be_own, default=None)
     allocator = cause.BUNDLED if "allocator:autotune" in text else cause.NATIVE
     figures = cause.Figures(
-        request_bytes=request_bytes,
+        request_bytes=sizes["request"],
         live_bytes=live_bytes,
         reserved_bytes=reserved_bytes,
         free_bytes=sizes["free"],
@@ -135,10 +135,10 @@ def _read(text: str, platform: str) -> Message:
         allowed_bytes=sizes["allowed"] if sizes.get("allowed", 1 << 64) < sizes["card"] else None,
         # WSL gives a process 2^64 bytes.
         process_bytes=own_bytes if own_bytes and own_bytes <= sizes["card"] else None,
-        allocator=cause.ASYNC if is_async else allocator,
+        allocator=cause.ASYNC if text.startswith(_ASYNC_START) else allocator,
         spill_limit_bytes=sizes.get("spill_limit", 0),
         platform=platform,
         expandable_segments=cause.ABSENT if message.is_before_torch_2_1 else "",
     )
-    alike = [n for n in every["listed"] + every["own"] if isclose(n, own_bytes or 0, rel_tol=0.02)]
+    alike = [n for n in listed + _sizes(text, "own") if isclose(n, own_bytes or 0, rel_tol=0.02)]
     return message._replace(figures=figures, lacks=[], has_twins=len(alike) > 1)

@@ -69,7 +69,7 @@ class Reader:
                 f"name the files, as in {shlex.quote(str(folder))}/*.log"
             )
         worst, seen = max(answers, key=_severity), len(answers)
-        summary = f"The worst of {seen} ranks. " * (seen > 1) + worst.summary
+        summary = f"The worst of {seen} ranks. {worst.summary}" if seen > 1 else worst.summary
         if isinstance(worst, Diagnosis) and worst.local_ranks > seen:
             summary += f" The folder has {seen} of {worst.local_ranks} ranks, so one may need more."
         return dataclasses.replace(worst, summary=summary)

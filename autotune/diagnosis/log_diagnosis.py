@@ -1,9 +1,11 @@
 """Diagnoses the out-of-memory error of a log: its causes, its culprit and the remedies."""
 
 import re
+from dataclasses import replace
 
 from autotune.diagnosis import signs
 from autotune.diagnosis.answers import Brief, Finding, Remedy
+from autotune.diagnosis.error_figures import Message
 from autotune.diagnosis.logs import Crash
 from autotune.diagnosis.remedies import Adviser
 from autotune.runtime.frames import DURING, Frame, guess_phase, place, shows_training
@@ -28,8 +30,7 @@ _UNFINISHED = ("weights", "optimizer_state")
 def explain(crash: Crash, capacity_bytes: int | None) -> Brief:
     """Diagnoses a crash. It repeats only sizes, and the names of source files and functions."""
     message, error, traits = crash.message, crash.sign, _traits(crash)
-    where = _where(crash.traceback.stack) + _WENT_ON * crash.went_on
-    unknown = _UNKNOWN + _WATCH * (crash.platform == cause.CUDA)
+    where = _where(crash.traceback.stack) + (_WENT_ON if crash.went_on else "")
     sign = signs.of_stack(*crash.traceback, message and message.request_share)
     if message and message.figures and message.figures.request_bytes >= _ABSURD_BYTES:
         error = signs.WRONG_SIZE
@@ -38,12 +39,22 @@ def explain(crash: Crash, capacity_bytes: int | None) -> Brief:
     is_under_way = "computing" in traits or (sign and sign.situation != "weights")
     if error and error.situation and not (error.situation == "driver" and is_under_way):
         finding = Finding.of(error.kind, error.says, Adviser(traits).remedies(error.situation))
-        unknown *= error.kind == "cannot_tell"
+        unknown = _unknown(crash) if error.kind == "cannot_tell" else ""
         return Brief(f"The job stopped.{where}", [finding], unknown=unknown)
-    if not message or not (at := message.figures):
+    if not message or not message.figures:
         findings = _findings(crash, sign, Adviser(traits), None, [_cannot_tell(crash)])
-        return Brief(f"Memory ran out.{where}", findings, unknown=unknown, **signs.blame(sign))
+        summary = f"Memory ran out.{where}"
+        return Brief(summary, findings, unknown=_unknown(crash), **signs.blame(sign))
+    brief = _by_figures(crash, message, sign, capacity_bytes)
+    return replace(brief, summary=brief.summary + where)
 
+
+def _by_figures(
+    crash: Crash, message: Message, sign: signs.Sign | None, capacity_bytes: int | None
+) -> Brief:
+    """Diagnoses an error that has all its figures. `sign` is what its traceback shows."""
+    at = message.figures
+    assert at
     summary = ("" if crash.rank is None else f"Rank {crash.rank}: ") + cause.describe(at)
     if message.private_bytes:
         summary += f" CUDA graphs hold {format_size(message.private_bytes)} of that memory."
@@ -60,15 +71,15 @@ def explain(crash: Crash, capacity_bytes: int | None) -> Brief:
     # Any layer may be the one that meets the holes, so that says nothing of what fills the card.
     is_by_chance = sign and sign.culprit == "activations" and causes[0].kind == "fragmentation"
     short_bytes = at.missing_bytes or at.request_bytes
-    adviser = Adviser(traits, short_bytes, at.available_bytes, at.spill_limit_bytes)
+    adviser = Adviser(_traits(crash), short_bytes, at.available_bytes, at.spill_limit_bytes)
     return Brief(
-        summary + where,
+        summary,
         _findings(crash, sign, adviser, at, causes),
         available_bytes=None if is_unsure else available_bytes,
         missing_bytes=None if is_unsure else missing_bytes,
         winnable_bytes=0 if is_unsure else causes[0].winnable_bytes,
         figures={**at._asdict(), "rank": crash.rank, "gpu": message.gpu},
-        unknown=unknown,
+        unknown=_unknown(crash),
         **signs.blame(None if is_by_chance else sign),
     )
 
@@ -92,13 +103,7 @@ def _findings(
         findings, cuts = [Finding.of(sign.kind, sign.says, cuts)], []
     first = [one for one in causes if at and _is_worth_mending(at, one, sign, adviser)]
     for one in dict.fromkeys(first + causes):
-        own = [Remedy(one.next_step)]
-        if one.kind == "other_process":
-            own = adviser.remedies(one.kind) + own
-        elif one.kind == "fragmentation":
-            own = adviser.remedies(one.kind) or own
-        elif crash.sign and crash.sign.situation:
-            own = adviser.remedies(crash.sign.situation)
+        own = _remedies_for(one, crash, adviser)
         if at and one.kind == "card_full" and at.request_bytes <= at.card_bytes:
             remedies = cuts
         elif at and _is_crowded_out(at, one):
@@ -114,6 +119,16 @@ def _findings(
         next_step = "If so, change that part of the job. A smaller training batch will not help."
         findings.append(Finding.of("peak_outside_steps", guess, next_step, phase=phase))
     return findings
+
+
+def _remedies_for(one: cause.Cause, crash: Crash, adviser: Adviser) -> list[Remedy]:
+    """What mends the cause itself."""
+    own = [Remedy(one.next_step)]
+    if one.kind == "other_process":
+        return adviser.remedies(one.kind) + own
+    if one.kind == "fragmentation":
+        return adviser.remedies(one.kind) or own
+    return adviser.remedies(crash.sign.situation) if crash.sign and crash.sign.situation else own
 
 
 def _is_crowded_out(at: cause.Figures, one: cause.Cause) -> bool:
@@ -151,6 +166,10 @@ def _traits(crash: Crash) -> set[str]:
     )
 
 
+def _unknown(crash: Crash) -> str:
+    return _UNKNOWN + _WATCH if crash.platform == cause.CUDA else _UNKNOWN
+
+
 def _cannot_tell(crash: Crash) -> cause.Cause:
     lacks = ", ".join(crash.message.lacks if crash.message else ["figures"])
     reason = crash.sign.says if crash.sign else f"The message is cut short: it lacks the {lacks}."
@@ -161,8 +180,11 @@ def _where(stack: list[Frame]) -> str:
     """The sentence on where the job failed. The names of generated files would tell nothing."""
     written = [frame for frame in stack if "compiled" not in signs.traits([frame])]
     lines = place([Frame(_shown_path(frame), *frame[1:]) for frame in written])
-    parts = ["in compiled code"] * (written != stack) + [f"at {lines}"] * bool(lines)
-    return f" It failed {', '.join(parts)}." if parts else ""
+    if written != stack:
+        return (
+            f" It failed in compiled code, at {lines}." if lines else " It failed in compiled code."
+        )
+    return f" It failed at {lines}." if lines else ""
 
 
 def _shown_path(frame: Frame) -> str:

@@ -95,6 +95,18 @@ def last_crash(pieces: Iterable[str]) -> Crash | None:
             setting = _EXPANDABLE.search(text, start)
             is_expandable |= setting is not None and setting.start() < end
             lacks_expandable |= _NO_EXPANDABLE in text
+    crash = _choose(list(with_figures), fatal, bare, characters_since > _LONGEST_EPILOGUE)
+    if not (crash and crash.message and (at := crash.message.figures)):
+        return crash
+    if lacks_expandable:
+        at = at._replace(expandable_segments=cause.ABSENT)
+    elif is_expandable:
+        at = at._replace(expandable_segments=at.expandable_segments or cause.ON)
+    return crash._replace(message=crash.message._replace(figures=at))
+
+
+def _choose(with_figures: list[str], fatal: str, bare: str, went_on: bool) -> Crash | None:
+    """Chooses the error from the text around the last ones of each kind."""
     is_clean_up = any(kills in fatal and killed not in fatal for kills, killed in _CLEAN_UPS)
     if fatal and not (with_figures and is_clean_up):
         return _without_figures(fatal)
@@ -102,12 +114,7 @@ def last_crash(pieces: Iterable[str]) -> Crash | None:
     if not crashes:
         return _without_figures(bare)
     crash = ([one for one in crashes if one.message and one.message.figures] or crashes)[-1]
-    crash = crash._replace(went_on=crash.went_on or characters_since > _LONGEST_EPILOGUE)
-    if crash.message and (at := crash.message.figures) and (is_expandable or lacks_expandable):
-        state = cause.ABSENT if lacks_expandable else at.expandable_segments or cause.ON
-        at = at._replace(expandable_segments=state)
-        return crash._replace(message=crash.message._replace(figures=at))
-    return crash
+    return crash._replace(went_on=crash.went_on or went_on)
 
 
 def _end_of_last(anchors: tuple[str, ...], text: str, start: int, end: int) -> int:

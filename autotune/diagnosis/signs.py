@@ -59,7 +59,7 @@ def of_stack(stack: Sequence[Frame], code: Sequence[str], share: float | None) -
     own = (at for at, frame in enumerate(stack) if not _any_frame(TABLE.wrappers, [frame]))
     innermost_code = code[: next(own, len(stack)) + 1]  # Outer lines only wait for their callees.
     for sign in TABLE.places:
-        is_notable = (share or _UNKNOWN_SHARE * sign.is_request) >= sign.least_share
+        is_notable = (share or (_UNKNOWN_SHARE if sign.is_request else 0)) >= sign.least_share
         if not is_notable or _any_frame(sign.unless, stack) or (sign.needs_code and not any(code)):
             continue
         if _any_frame(sign.frames, stack):

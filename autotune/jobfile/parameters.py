@@ -92,7 +92,9 @@ def _check_names(expression: Expression, parameters: Declared, *at: str) -> None
         for value in entry if isinstance(entry, tuple) else ():
             if number(value) is None:
                 cause = f"`{expression.text}` needs positive numbers, and `{name}` can be "
-                cause += f"`{value[:40]}`." + " Put commas between values." * (" " in value)
+                cause += f"`{value[:40]}`." + (
+                    " Put commas between values." if " " in value else ""
+                )
                 raise BadEntry(cause, *at)
 
 

@@ -63,7 +63,9 @@ def with_braces(value: Any) -> Any:
 def without_folded_continuations(line: str) -> str:
     """Removes each pasted `\\` whose line break YAML has made a space. It would start a word."""
     return re.sub(
-        r"(?<= )\\ (?=\S)", lambda found: found[0] * bool(_open_quote(line[: found.start()])), line
+        r"(?<= )\\ (?=\S)",
+        lambda found: found[0] if _open_quote(line[: found.start()]) else "",
+        line,
     )
 
 

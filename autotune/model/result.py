@@ -234,7 +234,8 @@ class Tuning(BaseModel):
         """What stands against a point, in the words of every output."""
         if point.outcome == "oom" and self.lacks_only_headroom(point):
             return "no headroom"
-        return _FAULTS.get(point.outcome, "first steps only" * self.lacks_epoch_check(point))
+        otherwise = "first steps only" if self.lacks_epoch_check(point) else ""
+        return _FAULTS.get(point.outcome, otherwise)
 
 
 class TimeUse(BaseModel):

@@ -34,7 +34,7 @@ def gain(result: SearchResult) -> str:
             rates = best.samples_per_second, today.samples_per_second
             said = ["It trains on {:,.1f} samples a second, and today on {:,.1f}.".format(*rates)]
     if best.peak_reserved_bytes:
-        before = f", and today {_peak(today)}" * bool(today.peak_reserved_bytes)
+        before = f", and today {_peak(today)}" if today.peak_reserved_bytes else ""
         said.append(f"It reserves {_peak(best)}{before}.")
     if today.outcome == "oom" and not result.tuning:  # Among points, the headline says why.
         said.append("Today the job does not fit.")
@@ -46,11 +46,12 @@ def gain(result: SearchResult) -> str:
 
 
 def _peak(one: Judged) -> str:
-    host = one.peak_spilled_bytes and f", and {format_size(one.peak_spilled_bytes)} on the host"
-    later = (
-        f", and {format_size(one.highest_reserved_bytes or 0)} in a longer run" * one.peaks_later
-    )
-    return f"{format_size(one.peak_reserved_bytes or 0)} ({one.evidence}{host or ''}{later})"
+    remarks: list[str] = [one.evidence]
+    if one.peak_spilled_bytes:
+        remarks.append(f"{format_size(one.peak_spilled_bytes)} on the host")
+    if one.peaks_later:
+        remarks.append(f"{format_size(one.highest_reserved_bytes or 0)} in a longer run")
+    return f"{format_size(one.peak_reserved_bytes or 0)} ({', and '.join(remarks)})"
 
 
 def certainty(result: SearchResult) -> str:
@@ -102,7 +103,8 @@ def other_cards(result: SearchResult) -> list[Choice]:
         one = row.judged
         size = one.highest_reserved_bytes or one.peak_reserved_bytes
         if size and one.outcome in OPEN and (not choices or size < choices[0].needed_bytes):
-            what = f"{row.title} ({one.evidence})" + ", with `spill`" * bool(one.peak_spilled_bytes)
+            spill = ", with `spill`" if one.peak_spilled_bytes else ""
+            what = f"{row.title} ({one.evidence}){spill}"
             choices.insert(0, Choice(size, what, row.won))
     return choices
 

@@ -44,7 +44,7 @@ def _temporaries(result: Diagnosis) -> list[tuple[int, str]]:
         sizes[one.source, 0 if one.source else one.total_bytes].append(one.total_bytes)
     rows = []
     for (source, _), seen in sizes.items():
-        label = "at most, " * (min(seen) < max(seen))
+        label = "at most, " if min(seen) < max(seen) else ""
         label += f"in {len(seen)} of {len(result.temporaries)} steps"
         rows.append((max(seen), f"{label}, from {source}" if source else label))
     return sorted(rows, reverse=True)

@@ -40,7 +40,7 @@ def show(result: SearchResult) -> None:
     else:
         console.print(_settings(result), soft_wrap=False)
         if result.best:
-            console.print(f"Winner: {result.best.config}{' (unproven)' * result.unproven}")
+            console.print(f"Winner: {result.best.config}{' (unproven)' if result.unproven else ''}")
     for line in (*result.verdict.details, _coverage(result)):
         console.print(f"- {line}")
     for line in result.warnings:
@@ -83,14 +83,14 @@ def _settings(result: SearchResult) -> Table:
 
 def _points(tuning: Tuning) -> Table:
     has_memory = bool(tuning.front)
-    table = _table("Point", "Samples/s", "Step", *["Needs"] * has_memory)
+    table = _table("Point", "Samples/s", "Step", *(["Needs"] if has_memory else []))
     table.caption = f"{tuning.points_tried} of {tuning.points_in_all} points were tried."
-    table.caption += " A star marks the fastest for its memory." * has_memory
+    table.caption += " A star marks the fastest for its memory." if has_memory else ""
     for one in tuning.points:
         note = _ROLES.get(one.outcome) or tuning.remark(one)
         rate = f"{one.samples_per_second:,.1f}" if one.samples_per_second else "-"
         needs = format_size(one.needed_bytes) if one.needed_bytes else "-"
-        memory = [needs + ("*" if one in tuning.front else " ")] * has_memory
+        memory = [needs + ("*" if one in tuning.front else " ")] if has_memory else []
         label = f"{one.label} ({note})" if note else one.label
         style = "bold" if one.outcome == "accepted" else None
         table.add_row(label, rate, _step_time(one), *memory, style=style)

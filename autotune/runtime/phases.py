@@ -42,7 +42,7 @@ class Phases:
         """The phases as `m` rows, for a trace without its first `steps_before` steps and `gap`."""
         return {
             f"{phase}s": " ".join(
-                str(n - steps_before - len(gap) * (n >= gap.stop))
+                str(n - steps_before - (len(gap) if n >= gap.stop else 0))
                 for n in steps
                 if n >= steps_before and n not in gap
             )

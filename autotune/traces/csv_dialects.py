@@ -164,4 +164,5 @@ def _short(line: str) -> str:
 
 def _shown(cell: str) -> str:
     """The start of a cell in backticks, safe to print."""
-    return "`" + re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", cell[:40]) + "..." * (len(cell) > 40) + "`"
+    start = re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", cell[:40])
+    return f"`{start}...`" if len(cell) > 40 else f"`{start}`"

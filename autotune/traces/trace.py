@@ -79,7 +79,8 @@ class Trace:
 
     def steps_done(self, step: int) -> int:
         """How many steps the job had done when the trace had done `step`."""
-        return self.steps_before + step + self.gap_steps * (step >= (self.gap_after_step or 0))
+        is_after_gap = step >= (self.gap_after_step or 0)
+        return self.steps_before + step + (self.gap_steps if is_after_gap else 0)
 
     def column(self, name: str) -> Any:
         """One of the columns of allocator/src/traces/trace.hpp, as a buffer that is not copied."""

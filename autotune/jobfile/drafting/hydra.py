@@ -59,9 +59,10 @@ class _Composer:
         if (header := _HEADER.match(file.text)) and not is_placed:
             package = _package("", header[1].replace("_group_", group))
         entries = file.data.get("defaults") or []
-        for entry in [*entries, *["_self_"] * ("_self_" not in entries), *added]:
+        itself = [] if "_self_" in entries else ["_self_"]
+        for entry in [*entries, *itself, *added]:
             if entry == "_self_":
-                own = stated_settings.in_file(file, -1, f"{package}." * bool(package))
+                own = stated_settings.in_file(file, -1, f"{package}." if package else "")
                 yield from (one for one in own if not one.written.startswith("defaults."))
                 continue
             for child, below, place in self._children(entry, group):

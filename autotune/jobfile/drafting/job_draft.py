@@ -1,5 +1,6 @@
 """Writes the text of a first job file for a command that a user typed."""
 
+import math
 import os
 import re
 import shlex
@@ -60,29 +61,13 @@ def draft(
     job_folder = job_folder.resolve()
     if job_folder != cwd.resolve():  # A command starts in its job file's folder.
         line = f"cd {shlex.quote(os.path.relpath(cwd, job_folder))} && {line}"
-    launches, uncounted = list(_launches(line, job_folder)), ""
-    try:
-        machines = [launch.machines() for launch in launches]
-    except Unsure as reason:
-        machines, uncounted = [], f"{reason} Set `gpus` to the number that the job uses."
-    gpus, nodes = max(((count or 1, nodes) for count, nodes in machines), default=(1, 1))
     keys: dict[str, object] = {"command": line} | ({"env": env} if env else {})
-    keys |= {} if uncounted else {"gpus": gpus}
-    if nodes > 1:
-        keys["nodes"] = nodes
-        notes.append(f"Each run takes {nodes} machines, so the search needs --ray-address.")
-    if gpus == 1 and any(count is None for count, _ in machines):
-        notes.append(
-            "No number of GPUs could be read, so one is assumed. If the job uses several, raise "
-            f"`gpus`{', and count them all in `samples_per_step`' * (goal == 'speed')}."
-        )
-    if folder:
-        keys["output_dir"] = folder
-    keys |= {"goal": goal} if goal else {}
+    last_keys = {key: one for key, one in (("output_dir", folder), ("goal", goal)) if one}
+    launches, ranks = list(_launches(line, job_folder)), 0
     try:
-        if uncounted:
-            raise Unsure(uncounted)
-        found = _suggestion(line, launches, gpus * nodes, job_folder)
+        counts, said = _machines(launches, goal)
+        keys, notes, ranks = keys | counts, notes + said, math.prod(counts.values())
+        found = _suggestion(line, launches, ranks, job_folder)
     except Unsure as reason:
         if goal == "speed":
             raise BadInput(
@@ -90,19 +75,44 @@ def draft(
                 "Run `init` again with a command that settles this. Or leave out `--goal speed`, "
                 "and add `parameters` to that job file by hand."
             ) from None
-        return _as_yaml(keys) + _DEFAULTS, notes + [uncounted] * bool(uncounted)
-    notes += (remarks := found.remarks)
-    if goal == "speed":
-        head = _as_yaml(keys | {"command": found.keys.pop("command")})
-        block = _as_yaml(found.keys)
-    else:
+        return _as_yaml(keys | last_keys) + _DEFAULTS, notes if ranks else [*notes, str(reason)]
+    notes += found.remarks
+    if goal != "speed":
         notes.append("To search for a faster batch size too, uncomment its `parameters` block.")
-        remarks[:0] = [
-            "To make the job faster, delete `command` above and uncomment the lines below."
-        ]
-        head, block = _as_yaml(keys), textwrap.indent(_as_yaml(found.keys), "# ")
+    return _with_parameters(keys | last_keys, found, is_ready=goal == "speed") + _DEFAULTS, notes
+
+
+def _machines(launches: list[Launch], goal: str | None) -> tuple[dict[str, int], list[str]]:
+    """The keys `gpus` and `nodes`, and notes on them. Raises Unsure if GPUs cannot be counted."""
+    try:
+        machines = [launch.machines() for launch in launches]
+    except Unsure as reason:
+        raise Unsure(f"{reason} Set `gpus` to the number that the job uses.") from None
+    gpus, nodes = max(((count or 1, nodes) for count, nodes in machines), default=(1, 1))
+    keys, notes = {"gpus": gpus}, []
+    if nodes > 1:
+        keys["nodes"] = nodes
+        notes.append(f"Each run takes {nodes} machines, so the search needs --ray-address.")
+    if gpus == 1 and any(count is None for count, _ in machines):
+        also = ", and count them all in `samples_per_step`" if goal == "speed" else ""
+        notes.append(
+            "No number of GPUs could be read, so one is assumed. If the job uses several, raise "
+            f"`gpus`{also}."
+        )
+    return keys, notes
+
+
+def _with_parameters(keys: dict[str, object], found: ParameterDraft, is_ready: bool) -> str:
+    """The job file's text, with the parameters ready to search, or else as a comment."""
+    remarks = found.remarks
+    if is_ready:
+        keys = keys | {"command": found.keys.pop("command")}
+    else:
+        how = "To make the job faster, delete `command` above and uncomment the lines below."
+        remarks = [how, *remarks]
     comments = "".join(f"## {' '.join(remark.split())}\n" for remark in remarks)
-    return f"{head}\n{comments}{block}{_DEFAULTS}", notes
+    block = textwrap.indent(_as_yaml(found.keys), "" if is_ready else "# ")
+    return f"{_as_yaml(keys)}\n{comments}{block}"
 
 
 def _without_allocator(line: str) -> tuple[str, dict[str, str]]:
@@ -116,7 +126,7 @@ def _without_allocator(line: str) -> tuple[str, dict[str, str]]:
             if name in ALLOCATOR_VARIABLES and value and not set(value) & set("$`"):
                 env.setdefault(name, value)
                 start = word.places[0][0] - bool(word.quotes[0])
-                kept = name * is_export  # A bare `export` would print every variable.
+                kept = name if is_export else ""  # A bare `export` would print every variable.
                 line = line[:start] + kept + line[start + len(word.written) + (not kept) :]
     return line, env
 

@@ -74,11 +74,11 @@ class Launch:
         nodes = next((int(text) for text in told if re.fullmatch("[1-9][0-9]{0,2}", text)), 1)
         if listed := sum(key.startswith("trainer.devices.") for key in known):
             known.setdefault("trainer.devices", str(listed))
-        keys = _RANKS + ("devices",) * ("litgpt" in self.programs)
+        keys = (*_RANKS, "devices") if "litgpt" in self.programs else _RANKS
         key = next((key for key in keys if key in known), "")
         if not key and (count := self._chosen_otherwise()):
             return count, nodes
-        text = known.get(key or "cuda_visible_devices" * is_launched, "")
+        text = known.get(key or "cuda_visible_devices", "") if key or is_launched else ""
         if re.fullmatch(r"\[?\d+(,\s*\d*)+\]?|\[\d+\]", text) or (text.isdigit() and not key):
             return len(re.findall(r"\d+", text)), nodes
         if re.fullmatch("[1-9][0-9]{0,3}", text):  # Accelerate counts over all machines.
@@ -138,7 +138,8 @@ class Launch:
         for one in {one.key: one for one in self.settings}.values():
             is_several = _OWN_DEVICES.match(f"{one.key}={one.value}") or one.key == "devices.1"
             is_own = not self.programs & _LAUNCHERS and self._names_several(one)
-            choosers += [one] * bool(is_several or is_own or one.key in _SPAWNS)
+            if is_several or is_own or one.key in _SPAWNS:
+                choosers.append(one)
         for one in choosers:
             if one.key in ("include", "i") and re.fullmatch(r"[\w.-]+:\d+(,\d+)*", one.value):
                 return one.value.count(",") + 1
@@ -197,7 +198,7 @@ class Launch:
                 self.accelerate, self._accelerate_problem = self._read(option)
             elif is_named or is_there:
                 is_part = "LightningCLI" in self.source and not is_named  # As `--trainer t.yaml`.
-                found, problem = self._read(option, f"{option.key}." * is_part)
+                found, problem = self._read(option, f"{option.key}." if is_part else "")
                 self.settings += found
                 self.unread = problem or self.unread
             elif _INLINE.match(option.value) and option.key not in frameworks.DEEPSPEED_OPTIONS:

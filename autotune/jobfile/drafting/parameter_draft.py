@@ -47,22 +47,11 @@ class ParameterDraft:
 
     def _add_batch(self, ranks: int) -> str | int:
         """Adds the batch size, and an accumulation that keeps a step's samples. Returns those."""
-        today, values = self._today, dict(self._today.values)
-        splits = [today.stated(today.row, Key(name)) for name in today.row.splits.split()]
-        for_accelerate = (*self._launch.accelerate, *self._launch.launchers)
-        splits += map({one.key.split(".")[-1]: one for one in for_accelerate}.get, SPLITS)
-        ranks = _share(ranks, math.prod(Value(Key(""), s.value, [s]).count for s in splits if s))
-        whole, accumulate = values.get("whole"), values.get("accumulate")
-        if accumulate and (today.blocker(accumulate.key) or not self.places.can_put(accumulate)):
-            accumulate = None
+        today, ranks = self._today, self._ranks_with_own_batches(ranks)
+        whole = today.values.get("whole")
         if ranks > 1 and not whole:
             today.check_is_per_gpu()
-        if "batch" not in values and whole:  # DeepSpeed derives it.
-            size = _share(whole.count, ranks * (accumulate.count if accumulate else 1))
-            values["batch"] = self._in_deepspeed("batch", str(size))
-        batch = values["batch"]
-        if not (whole or accumulate) and set(batch.places) & set(self._launch.deepspeed):
-            accumulate = self._in_deepspeed("accumulate", "1")
+        batch, accumulate = self._batch_and_accumulation(ranks)
         if not self.places.can_put(batch):
             raise Unsure(f"`{batch.key.name}` is not stated, and there is no place to add it.")
         total = batch.count * accumulate.count if accumulate else 0
@@ -86,11 +75,32 @@ class ParameterDraft:
             self.remarks.append(
                 "The job accumulates by no known option, so another batch changes the training."
             )
-        return " * ".join(["batch", *["accumulate"] * bool(total), *[str(ranks)] * (ranks > 1)])
+        return _on_all_ranks("batch * accumulate" if accumulate else "batch", ranks)
+
+    def _ranks_with_own_batches(self, ranks: int) -> int:
+        """Ranks that share one model, as under tensor parallelism, count once."""
+        today = self._today
+        splits = [today.stated(today.row, Key(name)) for name in today.row.splits.split()]
+        for_accelerate = (*self._launch.accelerate, *self._launch.launchers)
+        splits += map({one.key.split(".")[-1]: one for one in for_accelerate}.get, SPLITS)
+        return _share(ranks, math.prod(Value(Key(""), s.value, [s]).count for s in splits if s))
+
+    def _batch_and_accumulation(self, ranks: int) -> tuple[Value, Value | None]:
+        """Today's two, with those that DeepSpeed implies. None if the second cannot be changed."""
+        today = self._today
+        batch, accumulate, whole = map(today.values.get, _COUNTS)
+        if accumulate and (today.blocker(accumulate.key) or not self.places.can_put(accumulate)):
+            accumulate = None
+        if not batch:
+            parts = ranks * (accumulate.count if accumulate else 1)
+            batch = self._in_deepspeed("batch", str(_share(today.values["whole"].count, parts)))
+        if not (whole or accumulate) and set(batch.places) & set(self._launch.deepspeed):
+            accumulate = self._in_deepspeed("accumulate", "1")
+        return batch, accumulate
 
     def _add_unset_whole(self, batch: Value, whole: Value, ranks: int) -> str:
         """Adds a global batch size that follows the batch today, and is set for other batches."""
-        samples = "batch * accumulate" + f" * {ranks}" * (ranks > 1)
+        samples = _on_all_ranks("batch * accumulate", ranks)
         self.parameters["batch"] = _batches(batch.count, batch.count)
         self.parameters |= {"accumulate": f"{batch.count} / batch", "global_batch": samples}
         self.places.put(batch, "batch")
@@ -187,6 +197,10 @@ def _numerics(today: Today) -> Iterator[str]:
     off = ("false", "32", "32-true")
     if names := [f"`{n}`" for n, one in settings.items() if not one or one.value.lower() in off]:
         yield f"Not searched, since that would change the numbers: {', '.join(names)}."
+
+
+def _on_all_ranks(samples: str, ranks: int) -> str:
+    return f"{samples} * {ranks}" if ranks > 1 else samples
 
 
 def _share(count: int, parts: int) -> int:

@@ -25,7 +25,8 @@ class Places:
 
     def put(self, value: Value, name: str) -> None:
         """Puts the parameter `name` in each of the value's places."""
-        self.assumed += [name] * (value.is_assumed or ADDED in value.places)
+        if value.is_assumed or ADDED in value.places:
+            self.assumed.append(name)
         text = f"{{{name}}}"
         for place in value.places or [ADDED]:
             place = self.file_for(value.key) or place if place is ADDED else place
@@ -54,7 +55,7 @@ class Places:
             parts, written = one.key.split("."), one.written.split(".")
             package = parts[: max(len(parts) - len(written), 0)]  # Where Hydra puts the file.
             if key.name.split(".")[: len(package)] == package and self._is_the_jobs(one):
-                start = ["fit"] * (written[0] == "fit")
+                start = ["fit"] if written[0] == "fit" else []
                 own = ".".join([*start, *key.name.split(".")[len(package) :]])
                 return Setting(key.name, "", one.order, one.file, own)
         return None
@@ -74,7 +75,7 @@ class Places:
 
     def option(self, key: Key, text: str, joint: str) -> str:
         if self._launch.is_hydra or self._today.row.style == "overrides":
-            return f"{'++' * self._launch.is_hydra}{key.name}={text}"
+            return f"{'++' if self._launch.is_hydra else ''}{key.name}={text}"
         return f"--{key.name}{joint}{text}"
 
     def append(self, words: str) -> None:

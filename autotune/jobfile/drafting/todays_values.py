@@ -56,7 +56,7 @@ class Today:
         rows = (row for row in (*named, *told, PLAIN) if self.stated(row, row.keys["batch"]))
         # A default counts only for a framework's own program or file.
         has_file = any(one.file for one in launch.settings)
-        self.row = next(rows, None) or next(iter(named or told * has_file), PLAIN)
+        self.row = next(rows, None) or next(iter(named or (told if has_file else ())), PLAIN)
         self.values = {name: v for name in self.row.keys if (v := self._value(name))}
         if self.row.is_open and "whole" in self.values:
             batch = self.values.get("batch")

@@ -50,4 +50,6 @@ def _lines(file: SettingsFile) -> list[str]:
 def _name(path: str) -> str:
     """Writes a path for both programs, which read C's quotes and else end a name at a tab."""
     quoted = json.dumps(path, ensure_ascii=False)
-    return quoted if quoted[1:-1] != path else path + "\t" * (" " in path)
+    if quoted[1:-1] != path:
+        return quoted
+    return f"{path}\t" if " " in path else path

@@ -67,7 +67,7 @@ def put(format: str, text: str, steps: Steps, value: Any) -> str:
         start = _ANCHOR_AND_TAG.match(text, node.start_mark.index, end).end()  # type: ignore[union-attr]
         old = text[start:end]
         new = _flow(steps, value, is_json, old) + old[len(old.rstrip("\n")) :]
-        return text[:start] + " " * (start == end) + new + text[end:]
+        return text[:start] + (" " if start == end else "") + new + text[end:]
     if not node.flow_style:
         return _with_lines(text, _end(node), node.value[0][0].start_mark.column, steps, value)
     entry = _flow(steps, value, is_json)[1:-1]
@@ -97,7 +97,7 @@ def _end(node: Any) -> int:
 def _with_lines(text: str, after: int, column: int, steps: Steps, value: Any) -> str:
     place = text.find("\n", max(after - 1, 0)) + 1 or len(text)
     keys = [f"{' ' * (column + 2 * depth)}{_scalar(step)}:" for depth, step in enumerate(steps)]
-    start = text[:place] + "\n" * (text[:place][-1:] not in "\n")
+    start = text[:place] + ("" if text[:place][-1:] in ("", "\n") else "\n")
     return start + "\n".join(keys) + f" {_scalar(value)}\n" + text[place:]
 
 

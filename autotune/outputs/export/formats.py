@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import yaml
 
@@ -73,23 +73,7 @@ def render(
 ) -> str:
     """The text of an export. A job parameter that the format cannot hold becomes a comment."""
     check_name(format)
-    lines = []
-    for comment, names in _sections(variables):
-        if format != "env":
-            lines += [f"# {comment}"] if comment else []
-        elif comment == _FALLBACK:  # Readers may take every line of an env file for KEY=value.
-            lines.append(f"#fallback={','.join(names)}")
-        lines += [_line(format, name, variables[name]) for name in names]
-    if format == "shell" and sets_allocator(variables) and CONFIG_VARIABLE not in variables:
-        lines.append(f"unset {CONFIG_VARIABLE}")  # Or an earlier export would stay in force.
-    lines += [f"# {_PARAMETERS}"] if parameters and format != "env" else []
-    for name, value in (parameters or {}).items():
-        try:
-            lines.append(_line(format, PARAMETER_PREFIX + name, str(value)))
-        except BadInput:
-            remark = f"# {name!a} is {value!a}, which this format cannot hold."
-            lines.append(f"#omitted={name}" if format == "env" else remark)
-            lines += [env_comments.omitted(name, str(value))] * (format in _READ_BACK)
+    lines = [*_variable_lines(variables, format), *_parameter_lines(parameters or {}, format)]
     if needs and format in _READ_BACK:
         lines += env_comments.written(needs)
     if format == "deepspeed":  # Its reader fails on a comment.
@@ -108,6 +92,30 @@ def parameters_in(variables: Mapping[str, str]) -> dict[str, str]:
     """The job parameters among the variables of an export that has been read back."""
     ours = (name for name in variables if name.startswith(PARAMETER_PREFIX))
     return {name.removeprefix(PARAMETER_PREFIX): variables[name] for name in ours}
+
+
+def _variable_lines(variables: Mapping[str, str], format: str) -> Iterator[str]:
+    for comment, names in _sections(variables):
+        if comment and format != "env":
+            yield f"# {comment}"
+        elif comment == _FALLBACK:  # Readers may take every line of an env file for KEY=value.
+            yield f"#fallback={','.join(names)}"
+        yield from (_line(format, name, variables[name]) for name in names)
+    if format == "shell" and sets_allocator(variables) and CONFIG_VARIABLE not in variables:
+        yield f"unset {CONFIG_VARIABLE}"  # Or an earlier export would stay in force.
+
+
+def _parameter_lines(parameters: Mapping[str, object], format: str) -> Iterator[str]:
+    if parameters and format != "env":
+        yield f"# {_PARAMETERS}"
+    for name, value in parameters.items():
+        try:
+            yield _line(format, PARAMETER_PREFIX + name, str(value))
+        except BadInput:
+            remark = f"# {name!a} is {value!a}, which this format cannot hold."
+            yield f"#omitted={name}" if format == "env" else remark
+            if format in _READ_BACK:
+                yield env_comments.omitted(name, str(value))
 
 
 def _sections(variables: Mapping[str, str]) -> list[tuple[str, list[str]]]:

@@ -131,7 +131,7 @@ def _check_release(uri: str, path: Path | None, say: Callable[[str], None]) -> N
     raise OfAnotherRelease(
         f"{uri} is left as it is, since it belongs to another release than {installed}. Serve it "
         "with `mlflow server` of its own release. A search takes that server's address, or "
-        f"another store, as --tracking-uri.{upgrade * (schema in older)}"
+        f"another store, as --tracking-uri.{upgrade if schema in older else ''}"
     )
 
 

@@ -124,7 +124,7 @@ def _for_script(found: list[Found], script: Script | None) -> list[Found]:
 def _outdated(chosen: Found, ended: list[Found]) -> str:
     own = (one for one in ended if (one.job, one.gpu) == (chosen.job, chosen.gpu))
     last = max(own, key=lambda one: one.ended_at)
-    return f"A later search found nothing that fits (run {last.run_id})." * (not last.has_export)
+    return "" if last.has_export else f"A later search found nothing that fits (run {last.run_id})."
 
 
 def _doubt(chosen: Found, found: list[Found], script: Script | None) -> str:

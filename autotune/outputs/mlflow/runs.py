@@ -89,7 +89,7 @@ def search_ended(run: Run, result: SearchResult, at: float) -> Run:
 
 def _description(result: SearchResult) -> str:
     """The report's first screen, as Markdown. MLflow shows only its start until it is unfolded."""
-    alarm = "\N{WARNING SIGN} Warnings below. " * bool(result.warnings)
+    alarm = "\N{WARNING SIGN} Warnings below. " if result.warnings else ""
     lines = [f"{alarm}**{_markdown(result.verdict.headline)}**"]
     if result.apply and result.verdict.kind != "keep":
         command = result.apply.commands[0]

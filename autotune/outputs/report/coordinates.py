@@ -76,7 +76,7 @@ def _knob_axes(replays: Sequence[Screened]) -> list[Axis]:
     for name in dict.fromkeys(name for one in reversed(chosen) for name in one):
         values = sorted({one[name] for one in chosen if name in one}, key=magnitude)
         if len(values) > 1:
-            values += ["n/a"] * any(name not in one for one in chosen)
+            values += ["n/a"] if any(name not in one for one in chosen) else []
             at = {value: number / (len(values) - 1) for number, value in enumerate(values)}
             places = np.array([at[one.get(name, "n/a")] for one in chosen])
             axes.append((name, places, {v: at[v] for v in values[:: -(-len(at) // _MAX_TICKS)]}))

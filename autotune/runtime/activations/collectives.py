@@ -18,7 +18,7 @@ class Collectives:
     def __init__(self, torch: Any) -> None:
         self._distributed = torch.distributed
         self._messages = 0  # NCCL does not count sends and receives among its collectives.
-        for name in ("send", "recv") * self._distributed.is_available():
+        for name in ("send", "recv") if self._distributed.is_available() else ():
             call_before(self._distributed.ProcessGroup, name, self._count_message)
         after_import(_ZERO3, self._count_fetches)
 

@@ -35,7 +35,7 @@ class _Saved:
         self.stream: Any = None  # The one that its memory belongs to, since it came back.
 
     def __del__(self) -> None:
-        tally.away_bytes -= self.size_bytes * self.is_away
+        tally.away_bytes -= self.size_bytes if self.is_away else 0
         if self.copy and not self.is_away:  # A copy may still be using its memory.
             self.copied.synchronize()
 

@@ -43,9 +43,10 @@ class Journal:
                 follower.on(record)
 
     def append(self, record: Record) -> None:
+        line = record.model_dump_json().encode() + b"\n"
         try:
             with self._path.open("ab") as file:
-                file.write(b"\n" * self._is_torn + record.model_dump_json().encode() + b"\n")
+                file.write(b"\n" + line if self._is_torn else line)
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:

@@ -79,7 +79,7 @@ def notice(root: Path) -> str:
     said = f"The workers lack {root}, so it was sent to them."
     if not names:
         return said
-    more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return (
         f"{said} Left behind as credentials: {', '.join(names[:_MOST_NAMED])}{more}. If the job "
         f"needs one, add a line such as `!{names[0]}` to {root / _RAYIGNORE}."
