@@ -55,7 +55,7 @@ class Progress(BaseModel):
     step: int  # Steps that every rank has ended. 0 during start-up.
     steps: int
     seconds: float  # Since the command started.
-    step_seconds: float | None = None  # The median of the latest steps, by the host's clock.
+    step_seconds: float | None = None  # The mean of the later steps, by the host's clock.
     log: Path | None = None
 
 
@@ -114,6 +114,7 @@ class RankResult(BaseModel):
     worker_seconds_per_step: list[list[float]] = []
     restart_seconds: float = 0.0  # A step's share of starting workers, where no epoch has ended.
     epoch_steps: float | None = None  # By the length of the DataLoader that it read last.
+    epoch_samples: int | None = None  # Of the same loader, without those that `drop_last` drops.
     dataset_copies: int = 1  # The workers that may each read all of an IterableDataset.
     loader_workers: int | None = None  # Of the DataLoader that it waited for longest.
     loader_pins: bool | None = None

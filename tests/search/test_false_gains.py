@@ -140,3 +140,34 @@ def test_workers_that_each_read_a_whole_stream_are_no_gain(search_of, start, rep
     (point,) = (one for one in result.tuning.points if one.parameters == {"v": 2})
     assert ("Its 2 workers never look at" in point.reason) == repeats
     assert (point.samples_per_second is None) == repeats
+
+
+def accumulating(samples, drop_last=False):
+    """Epochs of `samples`, in steps of 16 samples that also end with the epoch."""
+    return f"""batch = int(value); data = torch.ones({samples}, 8)
+    loader = torch.utils.data.DataLoader(data, batch, drop_last={drop_last})
+    for count, rows in enumerate(loader, 1):
+        time.sleep(0.01); model(rows).sum().backward()
+        if count % (16 // batch) == 0 or count == len(loader): mark_step()"""
+
+
+@pytest.mark.parametrize(("samples", "batch"), [("100 * batch", 2), ("1600", 16), ("33", 16)])
+def test_an_epoch_of_so_many_batches_keeps_todays_batch(search_of, samples, batch):
+    result = search_of(accumulating(samples), [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert result.best.parameters == {"v": batch}
+    said = "Rejected: v=16. Its epoch has 100 steps, and today's has 12"
+    assert any(said in line for line in result.verdict.details) == (batch == 2)
+    assert not any("fewer samples" in warning for warning in result.warnings)
+
+
+def test_the_samples_that_a_larger_batch_drops_from_an_epoch_are_said(search_of):
+    job = accumulating(46, drop_last=True)
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert any("an epoch has 30% fewer samples" in warning for warning in result.warnings)
+
+
+def test_a_step_that_is_larger_than_the_data_is_named_as_such(search_of):
+    job = """for rows in torch.utils.data.DataLoader(torch.ones(24, 8), int(value)):
+        step(0.001, len(rows))"""
+    with pytest.raises(BadInput, match="should have 32 samples, and a whole epoch gave it 24"):
+        search_of(job, [4, 32], steps=8, samples_per_step="v")

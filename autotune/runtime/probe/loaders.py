@@ -76,7 +76,7 @@ class _Reader:
     is_waiting: bool = False
     latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_LATEST))
     sampler: Any = None
-    reads: int = 0
+    reads: Counter[int] = field(default_factory=Counter)  # The batches from each sampler.
     fresh: dict[int, list[int]] = field(default_factory=dict)  # Batch sizes since a backward pass.
     earlier: Collection[int] = ()  # The samplers that were read before that pass.
     totals: list[int] = field(default_factory=lambda: [0])  # Samples, after each batch trained on.
@@ -87,7 +87,7 @@ class _Reader:
             sampler, before = iterator._index_sampler, iterator._num_yielded - 1
             sizes = self.fresh.pop(id(sampler), [])
             sizes = self.fresh[id(sampler)] = sizes if before else []
-            if type(sampler).__module__ == "torch.utils.data.sampler":
+            if _is_torchs(sampler):
                 left = len(sampler.sampler) - sampler.batch_size * before
                 sizes.append(min(left, sampler.batch_size))
 
@@ -109,7 +109,7 @@ class _Reader:
 
 class _StepEnd(NamedTuple):
     waits: dict[Kind, float]  # So far, on the thread that trains.
-    reads: int
+    reads: Counter[int]
     trained: int  # Batches.
     batches: Counter[int]  # So far, from each iterator that has workers.
     prefetchers: list[tuple[float, Any]]  # The pace and the sampler of each other busy thread.
@@ -130,7 +130,7 @@ class Loaders:
         end_wait = self._begin_wait(loader, "")
 
         def end(iterator: Any) -> None:
-            seconds = end_wait()
+            seconds = end_wait(False)
             if not getattr(iterator, "_persistent_workers", True) and iterator._num_workers:
                 sampler, step = iterator._index_sampler, len(self._ends)
                 self._epochs[id(sampler)] = _Epoch(iterator._base_seed, sampler, step, seconds)
@@ -141,7 +141,7 @@ class Loaders:
         end_wait = self._begin_wait(iterator, "_")
 
         def end(batch: Any) -> None:
-            seconds = end_wait()
+            seconds = end_wait(batch is not None)
             if batch is not None:
                 self._readers[threading.get_ident()].take(iterator)
             if getattr(iterator, "_num_workers", 0):
@@ -160,8 +160,8 @@ class Loaders:
         own = self._readers[threading.get_ident()]
         others = (one for one in list(self._readers.values()) if one is not own)
         busy = [(pace, one.sampler) for one in others if (pace := one.busy_pace())]
-        trained = len(own.totals) - 1
-        end = _StepEnd(dict(own.waits), own.reads, trained, Counter(dict(self._batches)), busy)
+        reads, trained = own.reads.copy(), len(own.totals) - 1
+        end = _StepEnd(dict(own.waits), reads, trained, Counter(dict(self._batches)), busy)
         self._ends[number - 1 :], self._sampler, self._totals = [end], own.sampler, own.totals
 
     def report(self, steps: int, channel: Channel, work: dict[str, list[int]]) -> dict[str, Any]:
@@ -182,8 +182,9 @@ class Loaders:
         kind: dict[str, Any] = {"loader_workers": workers, "loader_pins": pins}
         kind["loaded_samples_per_step"] = self._samples(ends, work["passes_per_step"])
         with contextlib.suppress(Exception):  # An endless sampler has no length.
-            reads = increments([end.reads for end in ends])[1:]
-            kind["epoch_steps"] = len(self._sampler) / statistics.median_low(reads)
+            reads = increments([end.reads[id(self._sampler)] for end in ends])[1:]
+            kind["epoch_steps"] = len(self._sampler) / statistics.median_high(filter(None, reads))
+            kind["epoch_samples"] = _epoch_samples(self._sampler)
         return {**record, **kind, "loader_seconds_per_step": seconds}
 
     def _samples(self, ends: list[_StepEnd], passes: list[int]) -> list[int]:
@@ -192,20 +193,20 @@ class Loaders:
         is_paired = len(read) == len(made) and all(0 <= a - b <= _AHEAD for a, b in zip(read, made))
         return increments([self._totals[count] for count in (made if is_paired else read)])
 
-    def _begin_wait(self, loader: Any, prefix: str) -> Callable[[], float]:
+    def _begin_wait(self, loader: Any, prefix: str) -> Callable[[bool], float]:
         """Returns what ends the wait and gives its length. `prefix` starts attributes' names."""
         reader, began = self._readers[threading.get_ident()], time.perf_counter()
         is_inner, reader.is_waiting = reader.is_waiting, True  # One loader may read another.
         workers, pins = (getattr(loader, prefix + n, 0) for n in ("num_workers", "pin_memory"))
 
-        def end() -> float:
+        def end(has_batch: bool) -> float:
             now = time.perf_counter()
             if not is_inner:
                 reader.is_waiting = False
                 reader.waits[int(workers), bool(pins)] += now - began
                 reader.latest.append((began, now))
-                reader.reads += 1
                 reader.sampler = getattr(loader, "_index_sampler", None)
+                reader.reads[id(reader.sampler)] += has_batch
             return now - began
 
         return end
@@ -218,6 +219,17 @@ class Loaders:
                 batches = (later[-1][epoch.seed] - later[0][epoch.seed]) / (len(later) - 1)
                 seconds += batches and epoch.start_seconds * batches / len(epoch.sampler)
         return seconds
+
+
+def _is_torchs(sampler: Any) -> bool:
+    return type(sampler).__module__ == "torch.utils.data.sampler"
+
+
+def _epoch_samples(batches: Any) -> int | None:
+    """The samples that a batch sampler gives in an epoch, if it is torch's own."""
+    if not _is_torchs(batches):
+        return None
+    return min(len(batches.sampler), len(batches) * batches.batch_size)
 
 
 def _needed_by_a_prefetcher(ends: list[_StepEnd], work: dict[str, list[int]]) -> list[list[float]]:

@@ -101,9 +101,9 @@ def _ignored(job: Job, point: Parameters, before: Work, after: Work, seen: list[
         f"step should do {said:.3g} times today's work, and it did {seen[0][0]:.3g} times: "
         f"{after.rows:,.0f} rows entered the model, against {before.rows:,.0f}, with "
         f"{after.elements:,.0f} elements against {before.elements:,.0f}, in {after.passes:g} "
-        f"backward passes against {before.passes:g}. Check that the job reads the value, and that "
-        "no settings file overrides it. If the job accumulates by itself, correct "
-        f"`samples_per_step`.{hint}"
+        f"backward passes against {before.passes:g}. Check that the job reads the value, that no "
+        "settings file overrides it, and that any second loader's batch follows it. If the job "
+        f"accumulates by itself, correct `samples_per_step`.{hint}"
     )
 
 

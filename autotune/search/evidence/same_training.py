@@ -1,6 +1,7 @@
 """Tells whether a point trains as today's does. Where it does not, its speed is no gain."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -14,6 +15,7 @@ _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss th
 _OTHER_RATE = 0.05
 _STEPS_AHEAD = 1.5  # A schedule that moves with each pass is up to a step ahead, and epochs round.
 _LONGER = 1.1  # Epochs round to whole steps.
+_ENDLESS_EPOCH = 100_000  # Steps. Such a length stands for a stream that the job ends otherwise.
 _WORTH_A_REJECTION = 0.1  # Of a step's time. A cheap log of samples may come less often.
 _DERIVE = "If the job counts that in micro-batches, derive its option from the batch too."
 
@@ -34,7 +36,18 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
     if not (has_same_samples and before and after) or before.passes == after.passes:
         return None
     ratio = after.passes / (before.passes or 1)
-    return _longer(today, run, ratio) or _other_rate(today, run) or _other_phases(today, run, ratio)
+    return (
+        _longer(today, run, ratio)
+        or _other_epoch(today, run, ratio)
+        or _other_rate(today, run)
+        or _other_phases(today, run, ratio)
+    )
+
+
+def epoch_share(today: Observation, run: Observation) -> float:
+    """The samples of a run's epoch over those of today's, or 1 if either is not known."""
+    theirs, ours = (one.result.ranks[0].epoch_samples for one in (today, run))
+    return ours / theirs if ours and theirs else 1
 
 
 def _longer(today: Observation, run: Observation, passes_ratio: float) -> str | None:
@@ -46,6 +59,19 @@ def _longer(today: Observation, run: Observation, passes_ratio: float) -> str | 
     if theirs == today.steps or not does_more or abs(ours - by_passes) > _STEPS_AHEAD:
         return None
     return f"It trains for {ours:,} steps or more, and today's job ends after {theirs:,}. {_DERIVE}"
+
+
+def _other_epoch(today: Observation, run: Observation, passes_ratio: float) -> str | None:
+    """Names a loader whose epoch has a fixed number of batches, however large they are."""
+    theirs, ours = (one.result.ranks[0].epoch_steps or 0 for one in (today, run))
+    is_fixed = math.isclose(ours * passes_ratio, theirs) and min(theirs, ours) < _ENDLESS_EPOCH
+    if not is_fixed or abs(ours - theirs) <= _STEPS_AHEAD:
+        return None
+    return (
+        f"Its epoch has {ours:,.0f} steps, and today's has {theirs:,.0f}, since a DataLoader gives "
+        "as many batches with either. Derive that number from the batch too, or the batch size of "
+        "a second loader."
+    )
 
 
 def _untrained_share(run: Observation) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autotune.configs import Config
 from autotune.model.result import Judged
 from autotune.search.decide.fits import fits
-from autotune.search.evidence import counted_work, headroom, phases, speedup
+from autotune.search.evidence import counted_work, headroom, phases, same_training, speedup
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain.words import name
 from autotune.search.propose.expected_gain import ExpectedGain
@@ -14,6 +14,7 @@ from autotune.units import format_size
 
 _DERIVE = " To keep them, derive an accumulation from the batch size."
 _NOTABLE = 0.25  # Of a step.
+_NOTABLE_LOSS = 0.05  # Of an epoch's samples.
 _DRIFT = 1.5  # Between runs of one point. Processes differ by up to a quarter.
 _EPOCHS = 1.4  # In `steps`, so that the usual `max_steps` holds two.
 _LONGEST_EPOCH = 1000  # Steps. What follows a longer one takes little from a gain.
@@ -88,6 +89,12 @@ def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
         yield (
             f"The samples per step change by a factor of {samples / job.samples:.3g}, so the "
             f"learning rate and the number of steps may need to change.{hint}"
+        )
+    share = same_training.epoch_share(points.today.surveys[-1], chosen.surveys[-1])
+    if share < 1 - _NOTABLE_LOSS:
+        yield (
+            f"This changes the training: an epoch has {1 - share:.0%} fewer samples than today's, "
+            "as when `drop_last` leaves out a larger last batch."
         )
 
 

@@ -27,7 +27,8 @@ class State:
     ranks: int = 0
     slowest_step: int = 0
     fastest_step: int = 0
-    step_seconds: float | None = None
+    step_seconds: float | None = None  # The median of the latest steps.
+    mean_step_seconds: float | None = None  # After the first third of the steps so far.
     has_seen_enough: bool = False  # More steps would tell nothing.
     is_done: bool = False  # Every rank has reported, and stands still.
 

@@ -61,12 +61,14 @@ class Reports:
         ranks = sorted(self._step_ends.values(), key=len)
         ends = ranks[0] if ranks else []
         recent = [after - before for before, after in itertools.pairwise(ends[-_RECENT_STEPS:])]
+        later = ends[len(ends) // 3 :]
         return State(
             seconds=time.monotonic() - self._start,
             ranks=len(ranks),
             slowest_step=len(ends),
             fastest_step=max(map(len, ranks), default=0),
             step_seconds=statistics.median(recent) if recent else None,
+            mean_step_seconds=(later[-1] - later[0]) / (len(later) - 1) if later[1:] else None,
             has_seen_enough=any(self.folder.glob("*.enough")),
             is_done=self._is_done(),
         )

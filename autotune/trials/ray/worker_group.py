@@ -86,7 +86,7 @@ class WorkerGroup:
             step=min(slowest.slowest_step, self.spec.steps),
             steps=self.spec.steps,
             seconds=slowest.seconds,
-            step_seconds=slowest.step_seconds,
+            step_seconds=slowest.mean_step_seconds,
             log=self._log,
         )
 
