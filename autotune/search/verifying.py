@@ -160,8 +160,12 @@ def _by_runs(
     if ours.parameters != today.parameters:
         speedup = _speedup(session, ours, today, judged[ours], result)
     own = [run for run in session.runs() if run.exported_script]
-    remarks = regressions.of_speed(result, own, Journal(folder).observations(ours.parameters))
-    return _Found(judged[ours], judged[rival], list(remarks), speedup, _coverage(own))
+    searched = Journal(folder).observations(ours.parameters)
+    remarks = [
+        *regressions.of_the_job(session.runs()),
+        *regressions.of_speed(result, own, searched),
+    ]
+    return _Found(judged[ours], judged[rival], remarks, speedup, _coverage(own))
 
 
 def _orders(

@@ -166,3 +166,10 @@ def test_an_allocator_variable_is_found_wherever_the_line_sets_it(init, line, le
     name = "PYTORCH_CUDA_ALLOC_CONF"
     job = init([line.format(name)])
     assert (job.command, job.env) == (left.format(name), {name: "max_split_size_mb:128"})
+
+
+@pytest.mark.parametrize("option", ["", "--output_dir new"])
+def test_an_output_folder_that_only_a_settings_file_names_is_pointed_out(tmp_path, option):
+    (tmp_path / "sft.yaml").write_text("output_dir: out\n")
+    _, notes = job_draft.draft([f"python t.py sft.yaml {option}"], tmp_path, tmp_path)
+    assert any("`output_dir` in sft.yaml stays" in note for note in notes) == (not option)

@@ -185,7 +185,7 @@ while True:
 
 @pytest.mark.parametrize(
     ("batches", "samples", "epoch"),
-    [("ahead()", [4, 2, 4, 4, 2], (3, 10)), ("zipped", [5, 6, 5, 8, 3], (2, 5))],
+    [("ahead()", [4, 2, 4, 4, 2], (3, 10)), ("zipped", [5, 6, 5, 8, 3], (3, 10))],
 )
 def test_samples_count_in_the_step_that_trains_on_them(tmp_path, batches, samples, epoch):
     (rank,) = run_script(tmp_path, READS.replace("BATCHES", batches), steps=6).ranks

@@ -142,12 +142,15 @@ def test_workers_that_each_read_a_whole_stream_are_no_gain(search_of, start, rep
     assert (point.samples_per_second is None) == repeats
 
 
-def accumulating(samples, drop_last=False):
+def accumulating(samples, drop_last=False, divisor="16 // batch", then="pass"):
     """Epochs of `samples`, in steps of 16 samples that also end with the epoch."""
     return f"""batch = int(value); data = torch.ones({samples}, 8)
     loader = torch.utils.data.DataLoader(data, batch, drop_last={drop_last})
+    second = torch.utils.data.DataLoader(torch.ones(32, 8), 2)
+    more = (rows for _ in range(99) for rows in second)
     for count, rows in enumerate(loader, 1):
-        time.sleep(0.01); model(rows).sum().backward()
+        time.sleep(0.01); ((model(rows).mean() * 0 + 1) / ({divisor})).backward()
+        {then}
         if count % (16 // batch) == 0 or count == len(loader): mark_step()"""
 
 
@@ -155,7 +158,7 @@ def accumulating(samples, drop_last=False):
 def test_an_epoch_of_so_many_batches_keeps_todays_batch(search_of, samples, batch):
     result = search_of(accumulating(samples), [2, 16], steps=12, max_steps=12, samples_per_step=16)
     assert result.best.parameters == {"v": batch}
-    said = "Rejected: v=16. Its epoch has 100 steps, and today's has 12"
+    said = "Rejected: v=16. A DataLoader lasts for 100 steps, and today for 12"
     assert any(said in line for line in result.verdict.details) == (batch == 2)
     assert not any("fewer samples" in warning for warning in result.warnings)
 
@@ -164,6 +167,23 @@ def test_the_samples_that_a_larger_batch_drops_from_an_epoch_are_said(search_of)
     job = accumulating(46, drop_last=True)
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
     assert any("an epoch has 30% fewer samples" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("then", "batch"), [("next(more)", 2), ("with torch.no_grad(): model(next(more))", 16)]
+)
+def test_a_second_loader_must_follow_the_batch_unless_it_only_evaluates(search_of, then, batch):
+    job = accumulating(1600, then=then)
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert result.best.parameters == {"v": batch}
+
+
+@pytest.mark.parametrize("divisor", ["1", "16 // batch"])
+def test_what_else_may_follow_the_micro_batches_is_said(search_of, divisor):
+    job = accumulating(1600, divisor=divisor)
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert any("now trains on 8 times as many samples" in line for line in result.verdict.details)
+    assert any("loss is 0.125 times today's" in one for one in result.warnings) == (divisor == "1")
 
 
 def test_a_step_that_is_larger_than_the_data_is_named_as_such(search_of):

@@ -261,7 +261,7 @@ def test_a_net_lets_the_pick_be_sized_for_the_usual_batch(search, tmp_path, limi
     result = search(gpu, text + "spill: 4GiB\n", fresh=True)
     assert chosen(result) == (8, False)
     assert "spill:4GiB" in result.best.config and 0 < result.best.peak_spilled_bytes < 2 * GIB
-    assert "sized for the usual batch" in result.verdict.details[1]
+    assert any("sized for the usual batch" in line for line in result.verdict.details)
 
 
 def test_no_pick_rests_on_a_net_that_failed(search, tmp_path):

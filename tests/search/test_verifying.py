@@ -147,3 +147,11 @@ def test_verify_says_so_if_todays_point_no_longer_runs(search, tmp_path):
     search(Neox(tmp_path), IN_24_GIB)
     checked = verify(RunFolder(tmp_path / "run"), cluster=Neox(tmp_path, change=change))
     assert "Cannot compare the pick with today's point" in checked.unchecked
+    assert checked.regressions == []
+
+
+def test_a_job_that_fails_without_the_result_too_is_named_as_the_cause(search, trace, tmp_path):
+    search(Simulated(trace))
+    broken = Simulated(trace, lambda _, result: fail(result, "crashed", "The folder is not empty."))
+    checked = verify(RunFolder(tmp_path / "run"), cluster=broken)
+    assert not checked.ok and "fails without the result too" in checked.regressions[-1]

@@ -136,9 +136,10 @@ def _with_scratch_folder(line: str, cwd: Path) -> tuple[str, str | None, list[st
 
     A folder is moved only if `output_dir` can put it back for the real run.
     """
+    launches = list(_launches(line, cwd.resolve()))
     known = {  # Where an option stands that could name a file, and is known to name a folder.
         option.order
-        for launch in _launches(line, cwd.resolve())
+        for launch in launches
         for option in launch.options
         if option.written in _FILE_OR_FOLDER and launch.is_folder(option)
     }
@@ -157,6 +158,13 @@ def _with_scratch_folder(line: str, cwd: Path) -> tuple[str, str | None, list[st
             notes.append(
                 f"{one[1]} stays. Trials cannot change its files, but may resume from them."
             )
+    in_files = (one for launch in launches for one in launch.settings if one.file)
+    notes += [
+        f"`output_dir` in {one.place} stays, and trials may resume from its files. To give them "
+        f'an empty folder, set it to "{TRIAL_DIR}" under `files`.'
+        for one in in_files
+        if one.key == "output_dir" and not outputs
+    ]
     return moved if real else line, real, notes
 
 

@@ -52,11 +52,14 @@ def watch_loaders(torch: Any, channel: Channel, loaders: Callable[[], Loaders]) 
 
         return end
 
+    def on_next(arguments: Any, _named: Any) -> Leave:
+        return loaders().fetch(arguments[0], may_train=torch.is_grad_enabled())
+
     torch.utils.data._utils.worker.WorkerInfo.__getattribute__ = on_question
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         call_around(torch, fetcher, "fetch", on_fetch)
     call_around(torch, module.DataLoader, "__iter__", lambda a, _: loaders().begin_epoch(a[0]))
-    call_around(torch, module._BaseDataLoaderIter, "__next__", lambda a, _: loaders().fetch(a[0]))
+    call_around(torch, module._BaseDataLoaderIter, "__next__", on_next)
 
 
 @dataclass
@@ -77,6 +80,7 @@ class _Reader:
     latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_LATEST))
     sampler: Any = None
     reads: Counter[int] = field(default_factory=Counter)  # The batches from each sampler.
+    samplers: dict[int, Any] = field(default_factory=dict)  # Those that the latest step read.
     fresh: dict[int, list[int]] = field(default_factory=dict)  # Batch sizes since a backward pass.
     earlier: Collection[int] = ()  # The samplers that were read before that pass.
     totals: list[int] = field(default_factory=lambda: [0])  # Samples, after each batch trained on.
@@ -123,7 +127,7 @@ class Loaders:
         self._batches: Counter[int] = Counter()
         self._epochs: dict[int, _Epoch] = {}  # The latest of each loader whose workers restart.
         self._ends: list[_StepEnd] = []
-        self._sampler: Any = None
+        self._samplers: dict[int, Any] = {}
         self._totals = [0]
 
     def begin_epoch(self, loader: Any) -> Leave:
@@ -137,11 +141,11 @@ class Loaders:
 
         return end
 
-    def fetch(self, iterator: Any) -> Leave:
+    def fetch(self, iterator: Any, may_train: bool) -> Leave:
         end_wait = self._begin_wait(iterator, "_")
 
         def end(batch: Any) -> None:
-            seconds = end_wait(batch is not None)
+            seconds = end_wait(may_train and batch is not None)
             if batch is not None:
                 self._readers[threading.get_ident()].take(iterator)
             if getattr(iterator, "_num_workers", 0):
@@ -162,7 +166,10 @@ class Loaders:
         busy = [(pace, one.sampler) for one in others if (pace := one.busy_pace())]
         reads, trained = own.reads.copy(), len(own.totals) - 1
         end = _StepEnd(dict(own.waits), reads, trained, Counter(dict(self._batches)), busy)
-        self._ends[number - 1 :], self._sampler, self._totals = [end], own.sampler, own.totals
+        self._ends[number - 1 :], self._totals = [end], own.totals
+        before = self._ends[-2].reads if self._ends[1:] else Counter()
+        fresh = {key: one for key, one in own.samplers.items() if reads[key] > before[key]}
+        self._samplers, own.samplers = fresh or self._samplers, dict(fresh)
 
     def report(self, steps: int, channel: Channel, work: dict[str, list[int]]) -> dict[str, Any]:
         if not (ends := self._ends[:steps]):
@@ -181,11 +188,18 @@ class Loaders:
         seconds = increments([sum(end.waits.values()) for end in ends])
         kind: dict[str, Any] = {"loader_workers": workers, "loader_pins": pins}
         kind["loaded_samples_per_step"] = self._samples(ends, work["passes_per_step"])
-        with contextlib.suppress(Exception):  # An endless sampler has no length.
-            reads = increments([end.reads[id(self._sampler)] for end in ends])[1:]
-            kind["epoch_steps"] = len(self._sampler) / statistics.median_high(filter(None, reads))
-            kind["epoch_samples"] = _epoch_samples(self._sampler)
-        return {**record, **kind, "loader_seconds_per_step": seconds}
+        return {**record, **kind, **self._epoch_lengths(ends), "loader_seconds_per_step": seconds}
+
+    def _epoch_lengths(self, ends: list[_StepEnd]) -> dict[str, Any]:
+        """The epoch of each loader that the last step read. A shorter one is taken to be cycled."""
+        found = []
+        for key, sampler in self._samplers.items():
+            reads = [count for count in increments([end.reads[key] for end in ends])[1:] if count]
+            with contextlib.suppress(Exception):  # An endless sampler has no length.
+                found.append((len(sampler) / statistics.median_high(reads), _samples_of(sampler)))
+        steps, samples = max(found, key=lambda one: one[0], default=(None, None))
+        by_loader = [one[0] for one in found]
+        return {"epoch_steps": steps, "epoch_samples": samples, "epoch_steps_by_loader": by_loader}
 
     def _samples(self, ends: list[_StepEnd], passes: list[int]) -> list[int]:
         """Each step's samples. Where a pass takes one batch, the job may read a little ahead."""
@@ -199,14 +213,16 @@ class Loaders:
         is_inner, reader.is_waiting = reader.is_waiting, True  # One loader may read another.
         workers, pins = (getattr(loader, prefix + n, 0) for n in ("num_workers", "pin_memory"))
 
-        def end(has_batch: bool) -> float:
+        def end(trains: bool) -> float:
             now = time.perf_counter()
             if not is_inner:
                 reader.is_waiting = False
                 reader.waits[int(workers), bool(pins)] += now - began
                 reader.latest.append((began, now))
                 reader.sampler = getattr(loader, "_index_sampler", None)
-                reader.reads[id(reader.sampler)] += has_batch
+                if trains:
+                    reader.reads[id(reader.sampler)] += 1
+                    reader.samplers[id(reader.sampler)] = reader.sampler
             return now - began
 
         return end
@@ -225,7 +241,7 @@ def _is_torchs(sampler: Any) -> bool:
     return type(sampler).__module__ == "torch.utils.data.sampler"
 
 
-def _epoch_samples(batches: Any) -> int | None:
+def _samples_of(batches: Any) -> int | None:
     """The samples that a batch sampler gives in an epoch, if it is torch's own."""
     if not _is_torchs(batches):
         return None

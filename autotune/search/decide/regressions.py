@@ -42,6 +42,12 @@ def timed_runs(runs: Iterable[Observation], result: SearchResult) -> list[step_t
     return [one.with_phases() if counts_phases(result) else one for one in whole]
 
 
+def of_the_job(runs: list[Observation]) -> Iterator[Remark]:
+    """Says so if the job fails with and without the export, and not for lack of memory."""
+    if not any(run.ok or run.ran_out for run in runs) and not all(r.exported_script for r in runs):
+        yield Remark("regression", "The job fails without the result too. Mend that first.")
+
+
 def of_speed(
     result: SearchResult, runs: list[Observation], searched: list[Observation]
 ) -> Iterator[Remark]:

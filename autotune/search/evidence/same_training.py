@@ -15,6 +15,7 @@ _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss th
 _OTHER_RATE = 0.05
 _STEPS_AHEAD = 1.5  # A schedule that moves with each pass is up to a step ahead, and epochs round.
 _LONGER = 1.1  # Epochs round to whole steps.
+_FIRST_LOSSES, _SAME_LOSS = 3, 0.2  # Steps, and the share by which their batches may differ.
 _ENDLESS_EPOCH = 100_000  # Steps. Such a length stands for a stream that the job ends otherwise.
 _WORTH_A_REJECTION = 0.1  # Of a step's time. A cheap log of samples may come less often.
 _DERIVE = "If the job counts that in micro-batches, derive its option from the batch too."
@@ -32,10 +33,8 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
             "job's IterableDataset and repeat its samples. Split it among them with that. If you "
             "know that they do not repeat any, make that number today's value."
         )
-    before, after = counted(today), counted(run)
-    if not (has_same_samples and before and after) or before.passes == after.passes:
+    if not has_same_samples or (ratio := passes_ratio(today, run)) == 1:
         return None
-    ratio = after.passes / (before.passes or 1)
     return (
         _longer(today, run, ratio)
         or _other_epoch(today, run, ratio)
@@ -50,10 +49,24 @@ def epoch_share(today: Observation, run: Observation) -> float:
     return ours / theirs if ours and theirs else 1
 
 
-def _longer(today: Observation, run: Observation, passes_ratio: float) -> str | None:
+def passes_ratio(today: Observation, run: Observation) -> float:
+    """The backward passes of a run's step over today's, or 1 if either is not known."""
+    before, after = counted(today), counted(run)
+    return after.passes / before.passes if before and after and before.passes else 1
+
+
+def loss_follows_passes(today: Observation, run: Observation) -> bool:
+    """Whether the first steps' summed loss moved as the passes did, as if it were not divided."""
+    theirs, ours = (sum(one.result.ranks[0].losses[:_FIRST_LOSSES]) for one in (today, run))
+    ratio = passes_ratio(today, run)
+    is_clear = not math.isclose(ratio, 1, rel_tol=2 * _SAME_LOSS)
+    return bool(theirs) and is_clear and math.isclose(ours, theirs * ratio, rel_tol=_SAME_LOSS)
+
+
+def _longer(today: Observation, run: Observation, ratio: float) -> str | None:
     """Names a length that is counted in backward passes, if today's job ended by itself."""
     theirs, ours = today.steps_done, run.steps_done
-    by_passes = min(theirs / (passes_ratio or 1), run.steps)
+    by_passes = min(theirs / (ratio or 1), run.steps)
     before, after = (sum(one.result.ranks[0].elements_per_step) for one in (today, run))
     does_more = ours > _LONGER * theirs and after > _LONGER * before
     if theirs == today.steps or not does_more or abs(ours - by_passes) > _STEPS_AHEAD:
@@ -61,17 +74,18 @@ def _longer(today: Observation, run: Observation, passes_ratio: float) -> str | 
     return f"It trains for {ours:,} steps or more, and today's job ends after {theirs:,}. {_DERIVE}"
 
 
-def _other_epoch(today: Observation, run: Observation, passes_ratio: float) -> str | None:
+def _other_epoch(today: Observation, run: Observation, ratio: float) -> str | None:
     """Names a loader whose epoch has a fixed number of batches, however large they are."""
-    theirs, ours = (one.result.ranks[0].epoch_steps or 0 for one in (today, run))
-    is_fixed = math.isclose(ours * passes_ratio, theirs) and min(theirs, ours) < _ENDLESS_EPOCH
-    if not is_fixed or abs(ours - theirs) <= _STEPS_AHEAD:
-        return None
-    return (
-        f"Its epoch has {ours:,.0f} steps, and today's has {theirs:,.0f}, since a DataLoader gives "
-        "as many batches with either. Derive that number from the batch too, or the batch size of "
-        "a second loader."
-    )
+    lengths = (one.result.ranks[0].epoch_steps_by_loader for one in (today, run))
+    for theirs, ours in zip(*lengths, strict=False):
+        is_fixed = math.isclose(ours * ratio, theirs) and min(theirs, ours) < _ENDLESS_EPOCH
+        if is_fixed and abs(ours - theirs) > _STEPS_AHEAD:
+            return (
+                f"A DataLoader lasts for {ours:,.0f} steps, and today for {theirs:,.0f}, since it "
+                "gives as many batches with either. Derive that number from the batch too, or the "
+                "batch size of a second loader."
+            )
+    return None
 
 
 def _untrained_share(run: Observation) -> float:
@@ -103,11 +117,11 @@ def _differ(pairs: Sequence[tuple[float, float]]) -> bool:
     return bool(np.ptp(ranked, axis=1).sum() > allowed)
 
 
-def _other_phases(today: Observation, run: Observation, passes_ratio: float) -> str | None:
+def _other_phases(today: Observation, run: Observation, ratio: float) -> str | None:
     """Names evaluations or saves whose number follows the backward passes, not the steps."""
     steps = min(today.steps_done, run.steps_done)
     theirs, ours = (int((phases.steps_of(one) < steps).sum()) for one in (today, run))
-    if abs(ours - theirs) < 2 or abs(ours - theirs * passes_ratio) > max(passes_ratio, 1):
+    if abs(ours - theirs) < 2 or abs(ours - theirs * ratio) > max(ratio, 1):
         return None
     usual, own = step_time.timed(today), step_time.timed(run)
     seconds = max(usual.aside_seconds, own.aside_seconds) * abs(ours - theirs) / steps

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autotune.model.result import Ratio, TriedPoint
 from autotune.search.decide.best_point import fitting, pick
 from autotune.search.decide.fits import fits
-from autotune.search.evidence import speedup
+from autotune.search.evidence import same_training, speedup
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain.point_rows import label_of
 from autotune.search.propose.point_runs import MOST_RUNS
@@ -121,8 +121,25 @@ def training(points: Points, chosen: Tried) -> Iterator[str]:
         return
     if samples == todays:
         yield f"A step has {samples:,.15g} samples by `samples_per_step`, as it does today."
+        yield from _other_micro_batches(points.today, chosen)
     elif todays:
         yield (
             f"This changes the training: a step has {samples:,.15g} samples, and today it has "
             f"{todays:,.15g}."
         )
+
+
+def _other_micro_batches(today: Tried, chosen: Tried) -> Iterator[str]:
+    """Names what a step's samples in other portions may change, which a search cannot see."""
+    if (ratio := same_training.passes_ratio(today.surveys[-1], chosen.surveys[-1])) in (0, 1):
+        return
+    text = (
+        "The micro-batch changes, and with it batch normalisation and any loss that compares the "
+        "samples of a batch."
+    )
+    if not any(run.ok and run.steps_done < run.steps for run in (*today.surveys, *today.repeats)):
+        text += (
+            " If the job counts its length in micro-batches, as some do with iterations, it now "
+            f"trains on {1 / ratio:.3g} times as many samples: derive that option from the batch."
+        )
+    yield text

@@ -90,8 +90,14 @@ def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
             f"The samples per step change by a factor of {samples / job.samples:.3g}, so the "
             f"learning rate and the number of steps may need to change.{hint}"
         )
-    share = same_training.epoch_share(points.today.surveys[-1], chosen.surveys[-1])
-    if share < 1 - _NOTABLE_LOSS:
+    runs = points.today.surveys[-1], chosen.surveys[-1]
+    if samples == job.samples and same_training.loss_follows_passes(*runs):
+        yield (
+            f"A step's summed loss is {same_training.passes_ratio(*runs):.3g} times today's, as if "
+            "the job did not divide it by the accumulation. Unless it scales its gradients later, "
+            "they change by as much, which under SGD is another learning rate."
+        )
+    if (share := same_training.epoch_share(*runs)) < 1 - _NOTABLE_LOSS:
         yield (
             f"This changes the training: an epoch has {1 - share:.0%} fewer samples than today's, "
             "as when `drop_last` leaves out a larger last batch."
@@ -147,10 +153,12 @@ def _of_speeds(points: Points, chosen: Tried) -> Iterator[str]:
         return
     recorded = (one for one in (chosen, points.today) if not one.on_demand)
     is_checked = all(any(run.ok for run in one.repeats) for one in recorded)
-    if points.job.gpus and chosen is not points.today and not is_checked:
+    if chosen is not points.today and not is_checked:
+        recording = " Those also recorded memory, which slows small batches most."
         yield (
-            "The speed-up comes from runs that recorded memory, which slows small batches most. "
-            "Raise `budget.trials` and run again to time both points without that."
+            "The speed-up comes from the runs that chose the pick, and a lucky one is favoured."
+            f"{recording if points.job.gpus else ''} Raise `budget.trials` and run again to time "
+            "both points afresh."
         )
     times = [run.step_seconds for run in todays.runs]
     if max(times) > _DRIFT * min(times):

@@ -8,7 +8,7 @@ from autotune.model.journal import Observation
 from autotune.model.result import TimeUse
 from autotune.search.evidence import step_time
 
-_NOTABLE = 0.15  # Of a step.
+_NOTABLE, _LITTLE = 0.15, 0.05  # Of a step.
 
 
 def time_use(runs: Sequence[Observation], counts_phases: bool) -> TimeUse | None:
@@ -52,7 +52,7 @@ def details(use: TimeUse | None, has_gpu: bool, runs: Sequence[Observation]) -> 
             f"{loader:.0%} of a step is spent waiting for the data loader, which has "
             f"{use.loader_workers} workers. {_loader_advice(use, has_gpu, runs)}"
         )
-    elif loader is not None and idle is None:
+    elif loader is not None and loader < _LITTLE and idle is None:
         yield (
             f"With {use.loader_workers} workers, the data loader takes {loader:.0%} of the pick's "
             "step, so more would gain little."

@@ -25,6 +25,8 @@ from autotune.search.store.journal import Journal
 
 FORMAT = 2  # Of the folder as a whole. Format 1 had no journal.
 
+_PARTS = {"command": "command, its script, `steps`, `gpus` or `seed`"}  # They share one digest.
+
 Say = Callable[[str], None]
 
 
@@ -55,7 +57,7 @@ def resume(folder: RunFolder, job: Job, marks: Mapping[str, str], say: Say) -> J
             raise BadInput(_not_ours(folder, clash[0]))
         return begin(folder, job, marks, say)
     old = began.fingerprint
-    if changed := [key for key in old if old[key] != marks.get(key)]:
+    if changed := [_PARTS.get(key, key) for key in old if old[key] != marks.get(key)]:
         return begin(folder, job, marks, say, f"The {' and the '.join(changed)} changed")
     if edited := fingerprint.edited_source(job, journal.observations()):
         return begin(folder, job, marks, say, f"{edited} changed")

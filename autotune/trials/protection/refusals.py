@@ -22,6 +22,7 @@ _UNREACHABLE = re.compile(
 _NOT_CACHED = re.compile(
     r"OfflineModeIsEnabled|LocalEntryNotFoundError|[Oo]ffline mode is enabled"
     r"|[Cc]ouldn't (connect to|reach) '|outgoing traffic has been disabled"
+    r"|doesn't exist on the Hugging Face Hub either"  # What `evaluate` makes of it.
 )
 _RELATIVE = " In its own folder, the job may make new files by a relative path."
 _READ_ONLY = 'If the job only reads it, open it for reading alone, as with np.memmap(mode="r").'
