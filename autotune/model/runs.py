@@ -113,9 +113,9 @@ class RankResult(BaseModel):
     # For each loader, what its workers, or the job's own thread, need for the step's batches.
     worker_seconds_per_step: list[list[float]] = []
     restart_seconds: float = 0.0  # A step's share of starting workers, where no epoch has ended.
-    epoch_steps_by_loader: list[float] = []  # By the length of each that the last step read.
+    epoch_steps_by_loader: list[float] = []  # By the length of each that the last steps read.
     epoch_steps: float | None = None  # The most of those.
-    epoch_samples: int | None = None  # Of that loader, without those that `drop_last` drops.
+    dropped_share: float = 0.0  # Of that loader's samples, by `drop_last`.
     dataset_copies: int = 1  # The workers that may each read all of an IterableDataset.
     loader_workers: int | None = None  # Of the DataLoader that it waited for longest.
     loader_pins: bool | None = None

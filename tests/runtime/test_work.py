@@ -184,10 +184,17 @@ while True:
 
 
 @pytest.mark.parametrize(
-    ("batches", "samples", "epoch"),
-    [("ahead()", [4, 2, 4, 4, 2], (3, 10)), ("zipped", [5, 6, 5, 8, 3], (3, 10))],
+    ("batches", "samples", "epochs"),
+    [("ahead()", [4, 2, 4, 4, 2], [3]), ("zipped", [5, 6, 5, 8, 3], [3, 2])],
 )
-def test_samples_count_in_the_step_that_trains_on_them(tmp_path, batches, samples, epoch):
+def test_samples_count_in_the_step_that_trains_on_them(tmp_path, batches, samples, epochs):
     (rank,) = run_script(tmp_path, READS.replace("BATCHES", batches), steps=6).ranks
     assert rank.loaded_samples_per_step[1:] == samples
-    assert (rank.epoch_steps, rank.epoch_samples) == epoch
+    assert (rank.epoch_steps, rank.epoch_steps_by_loader) == (3, epochs)
+
+
+def test_a_loader_that_is_only_peeked_at_has_no_say_in_the_epoch(tmp_path):
+    peeking = "for n, batch in enumerate(endless(main)) if n < 5 or len(next(iter(large)))"
+    job = READS.replace("BATCHES", f"(batch {peeking})")
+    job = job.replace("def ahead", "large = torch.utils.data.DataLoader(range(99))\ndef ahead")
+    assert run_script(tmp_path, job, steps=6).ranks[0].epoch_steps_by_loader == [3]

@@ -160,13 +160,16 @@ def test_an_epoch_of_so_many_batches_keeps_todays_batch(search_of, samples, batc
     assert result.best.parameters == {"v": batch}
     said = "Rejected: v=16. A DataLoader lasts for 100 steps, and today for 12"
     assert any(said in line for line in result.verdict.details) == (batch == 2)
-    assert not any("fewer samples" in warning for warning in result.warnings)
+    assert not any("drop_last" in warning for warning in result.warnings)
 
 
 def test_the_samples_that_a_larger_batch_drops_from_an_epoch_are_said(search_of):
     job = accumulating(46, drop_last=True)
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
-    assert any("an epoch has 30% fewer samples" in warning for warning in result.warnings)
+    assert any(
+        "leaves out 30% of an epoch's samples, and today 0%" in warning
+        for warning in result.warnings
+    )
 
 
 @pytest.mark.parametrize(

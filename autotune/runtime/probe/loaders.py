@@ -7,13 +7,13 @@ Batches queue up during a slow first step, and workers start afresh at an epoch'
 from __future__ import annotations
 
 import contextlib
-import statistics
 import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from itertools import accumulate
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from autotune.runtime.patching import call_around
@@ -162,7 +162,7 @@ class Loaders:
     def end_step(self, number: int) -> None:
         """Notes the end of step `number`, from 1. A later end of the same step replaces it."""
         own = self._readers[threading.get_ident()]
-        others = (one for one in list(self._readers.values()) if one is not own)
+        others = [one for one in list(self._readers.values()) if one is not own]
         busy = [(pace, one.sampler) for one in others if (pace := one.busy_pace())]
         reads, trained = own.reads.copy(), len(own.totals) - 1
         end = _StepEnd(dict(own.waits), reads, trained, Counter(dict(self._batches)), busy)
@@ -170,6 +170,8 @@ class Loaders:
         before = self._ends[-2].reads if self._ends[1:] else Counter()
         fresh = {key: one for key, one in own.samplers.items() if reads[key] > before[key]}
         self._samplers, own.samplers = fresh or self._samplers, dict(fresh)
+        for one in others:  # A sampler keeps its dataset alive.
+            one.samplers.clear()
 
     def report(self, steps: int, channel: Channel, work: dict[str, list[int]]) -> dict[str, Any]:
         if not (ends := self._ends[:steps]):
@@ -191,15 +193,16 @@ class Loaders:
         return {**record, **kind, **self._epoch_lengths(ends), "loader_seconds_per_step": seconds}
 
     def _epoch_lengths(self, ends: list[_StepEnd]) -> dict[str, Any]:
-        """The epoch of each loader that the last step read. A shorter one is taken to be cycled."""
+        """The epoch of each loader that the last steps read. The job cycles any shorter one."""
+        reads = {key: increments([end.reads[key] for end in ends])[1:] for key in self._samplers}
         found = []
-        for key, sampler in self._samplers.items():
-            reads = [count for count in increments([end.reads[key] for end in ends])[1:] if count]
+        for key in [key for key in reads if all(reads[key][-2:])] or reads:
+            sampler, counts = self._samplers[key], list(filter(None, reads[key]))
             with contextlib.suppress(Exception):  # An endless sampler has no length.
-                found.append((len(sampler) / statistics.median_high(reads), _samples_of(sampler)))
-        steps, samples = max(found, key=lambda one: one[0], default=(None, None))
+                found.append((len(sampler) / median_high(counts), _dropped_share(sampler)))
+        steps, dropped = max(found, default=(None, 0.0))
         by_loader = [one[0] for one in found]
-        return {"epoch_steps": steps, "epoch_samples": samples, "epoch_steps_by_loader": by_loader}
+        return {"epoch_steps": steps, "dropped_share": dropped, "epoch_steps_by_loader": by_loader}
 
     def _samples(self, ends: list[_StepEnd], passes: list[int]) -> list[int]:
         """Each step's samples. Where a pass takes one batch, the job may read a little ahead."""
@@ -241,11 +244,11 @@ def _is_torchs(sampler: Any) -> bool:
     return type(sampler).__module__ == "torch.utils.data.sampler"
 
 
-def _samples_of(batches: Any) -> int | None:
-    """The samples that a batch sampler gives in an epoch, if it is torch's own."""
+def _dropped_share(batches: Any) -> float:
+    """The share of an epoch's samples that `drop_last` leaves out, in torch's own batch sampler."""
     if not _is_torchs(batches):
-        return None
-    return min(len(batches.sampler), len(batches) * batches.batch_size)
+        return 0.0
+    return max(1 - len(batches) * batches.batch_size / len(batches.sampler), 0.0)
 
 
 def _needed_by_a_prefetcher(ends: list[_StepEnd], work: dict[str, list[int]]) -> list[list[float]]:

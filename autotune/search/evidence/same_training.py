@@ -43,12 +43,6 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
     )
 
 
-def epoch_share(today: Observation, run: Observation) -> float:
-    """The samples of a run's epoch over those of today's, or 1 if either is not known."""
-    theirs, ours = (one.result.ranks[0].epoch_samples for one in (today, run))
-    return ours / theirs if ours and theirs else 1
-
-
 def passes_ratio(today: Observation, run: Observation) -> float:
     """The backward passes of a run's step over today's, or 1 if either is not known."""
     before, after = counted(today), counted(run)

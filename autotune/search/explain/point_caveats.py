@@ -97,10 +97,11 @@ def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
             "the job did not divide it by the accumulation. Unless it scales its gradients later, "
             "they change by as much, which under SGD is another learning rate."
         )
-    if (share := same_training.epoch_share(*runs)) < 1 - _NOTABLE_LOSS:
+    theirs, ours = (run.result.ranks[0].dropped_share for run in runs)
+    if ours > theirs + _NOTABLE_LOSS:
         yield (
-            f"This changes the training: an epoch has {1 - share:.0%} fewer samples than today's, "
-            "as when `drop_last` leaves out a larger last batch."
+            f"This changes the training: `drop_last` leaves out {ours:.0%} of an epoch's samples, "
+            f"and today {theirs:.0%}."
         )
 
 
