@@ -65,6 +65,16 @@ def speed(*runs):
     return speedup.Speed(1, timed, timed)
 
 
+@pytest.mark.parametrize(("pick_ms", "is_shown"), [(326, True), (550, False)])
+def test_one_slow_process_hides_a_small_gain_but_not_a_twofold_one(pick_ms, is_shown):
+    def checked(survey_ms, repeat_ms):
+        both = speed([repeat_ms] * 10, [survey_ms] * 10)
+        return speedup.Speed(1, both.runs[:1], both.runs)
+
+    gain = speedup.over(checked(pick_ms, pick_ms), checked(950, 674))
+    assert (gain.low > 1) == is_shown and gain.high > 950 / pick_ms
+
+
 def test_batches_of_changing_length_widen_no_interval_but_a_lone_stall_does():
     lengths = np.random.default_rng(0).lognormal(0, 0.4, 40)
     gain = speedup.over(speed(lengths, lengths), speed(1.1 * lengths, 1.1 * lengths))

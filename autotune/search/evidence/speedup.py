@@ -19,6 +19,9 @@ from autotune.search.evidence.step_time import Timed
 # Runs differed by 0.6% where steps did by 4%, and by 5.8% where steps did by 8%. A few repeats
 # cannot tell a job's own figure, so one is assumed from its steps, with the weight of one repeat.
 _STEP_NOISES, _ASSUMED_SPREADS, _ASSUMED_REPEATS = (0.04, 0.08), (0.015, 0.058), 1
+# Student's law lets two runs that differ by a third stand for processes that differ threefold.
+# None does, so no more than this spread is taken to hide beyond the one that was seen.
+_UNSEEN = 0.15
 _MOST = 0.75  # Of a run. Its last steps are what tells a warm-up.
 
 
@@ -70,7 +73,8 @@ def over(one: Speed, other: Speed) -> Ratio:
     variance = sum(part for part, _ in parts)
     welch = variance**2 / sum(part**2 / freedom for part, freedom in parts)  # Degrees of freedom.
     tail = (1 - CONFIDENCE) / 2 / min(len(one.counted), len(other.counted))  # A look at each round.
-    factor = math.exp(special.stdtrit(welch, 1 - tail) * math.sqrt(variance))
+    by_student = special.stdtrit(welch, 1 - tail) * math.sqrt(variance)
+    factor = math.exp(min(by_student, special.ndtri(1 - tail) * math.sqrt(variance + _UNSEEN**2)))
     low, high = _least(one, other, factor), 1 / _least(other, one, factor)
     return Ratio(estimate=one.rate / other.rate, low=low, high=high)
 
