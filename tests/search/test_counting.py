@@ -424,3 +424,10 @@ def test_an_epochs_length_tells_the_samples_under_a_budget_of_tokens(epochs, sha
     assert counted_work.samples_of(JOB, today, other) == samples
     other.result.ranks[0].loaded_samples_per_step = [32, 4] * 3
     assert counted_work.samples_of(JOB, today, other) == 32
+
+
+def test_a_loaders_bursts_are_no_stalls_that_another_point_has_yet_to_reach():
+    fields = {"step_seconds": [1, 1, 1, 7] * 3 + [1] * 3, "worker_seconds_per_step": [[2.5] * 15]}
+    bursts = step_time.timed(run(**fields))
+    assert bursts.is_loader_bound
+    assert speedup.unreached_stalls(speed([1] * 15), speedup.Speed(1, [bursts], [bursts])) == 0

@@ -99,7 +99,7 @@ def timed(run: Observation, most_steps: int | None = None, finds_warm_up: bool =
         steps,
         even * factor,
         first_stall=min(steps[stalled & (whole >= whole.max() / 2)], default=math.inf),
-        stall_seconds=float(usual - whole[~stalled].mean()),
+        stall_seconds=float(usual - whole[~stalled].mean()) if stalled.any() else 0.0,
         aside={int(step): max(float(seconds[step] - usual * shares[step]), 0) for step in aside},
         aside_period=phases.period(run) * float(shares.mean()) if len(aside) else math.inf,
         cold_seconds=max(float(cold_step - usual), 0),
