@@ -241,6 +241,16 @@ def test_a_job_that_does_not_fit_today_gets_a_point_that_does(search, tmp_path):
     assert result.verdict.headline.startswith("Today's point does not work")
 
 
+def test_todays_point_may_run_out_of_memory_before_any_rank_reports(search, tmp_path):
+    def change(spec, result):
+        if point_of(spec) == (4, True):
+            fail(result, "oom", "It ran out.")
+            result.ranks = []
+
+    result = search(Neox(tmp_path, change=change), IN_24_GIB)
+    assert result.verdict.headline.startswith("Today's point does not work, and batch=")
+
+
 def test_a_broken_command_costs_one_run(search, tmp_path):
     gpu = Neox(tmp_path, change=lambda _spec, result: fail(result, "crashed", "No such file."))
     with pytest.raises(JobBroken, match="does not work with today's values"):
@@ -261,7 +271,7 @@ def test_a_net_lets_the_pick_be_sized_for_the_usual_batch(search, tmp_path, limi
     result = search(gpu, text + "spill: 4GiB\n", fresh=True)
     assert chosen(result) == (8, False)
     assert "spill:4GiB" in result.best.config and 0 < result.best.peak_spilled_bytes < 2 * GIB
-    assert any("sized for the usual batch" in line for line in result.verdict.details)
+    assert "sized for the usual batch" in result.verdict.details[2]
 
 
 def test_no_pick_rests_on_a_net_that_failed(search, tmp_path):

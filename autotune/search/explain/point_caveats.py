@@ -90,7 +90,10 @@ def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
             f"The samples per step change by a factor of {samples / job.samples:.3g}, so the "
             f"learning rate and the number of steps may need to change.{hint}"
         )
-    runs = points.today.surveys[-1], chosen.surveys[-1]
+    worked = [[run for run in one.surveys if run.ok] for one in (points.today, chosen)]
+    if not all(worked):  # A run that failed may have reported nothing.
+        return
+    runs = [own[-1] for own in worked]
     if samples == job.samples and same_training.loss_follows_passes(*runs):
         yield (
             f"A step's summed loss is {same_training.passes_ratio(*runs):.3g} times today's, as if "
