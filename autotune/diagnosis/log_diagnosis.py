@@ -45,12 +45,16 @@ def explain(crash: Crash, capacity_bytes: int | None) -> Brief:
         findings = _findings(crash, sign, Adviser(traits), None, [_cannot_tell(crash)])
         summary = f"Memory ran out.{where}"
         return Brief(summary, findings, unknown=_unknown(crash), **signs.blame(sign))
-    brief = _by_figures(crash, message, sign, capacity_bytes)
+    brief = _by_figures(crash, message, sign, traits, capacity_bytes)
     return replace(brief, summary=brief.summary + where)
 
 
 def _by_figures(
-    crash: Crash, message: Message, sign: signs.Sign | None, capacity_bytes: int | None
+    crash: Crash,
+    message: Message,
+    sign: signs.Sign | None,
+    traits: set[str],
+    capacity_bytes: int | None,
 ) -> Brief:
     """Diagnoses an error that has all its figures. `sign` is what its traceback shows."""
     at = message.figures
@@ -71,7 +75,7 @@ def _by_figures(
     # Any layer may be the one that meets the holes, so that says nothing of what fills the card.
     is_by_chance = sign and sign.culprit == "activations" and causes[0].kind == "fragmentation"
     short_bytes = at.missing_bytes or at.request_bytes
-    adviser = Adviser(_traits(crash), short_bytes, at.available_bytes, at.spill_limit_bytes)
+    adviser = Adviser(traits, short_bytes, at.available_bytes, at.spill_limit_bytes)
     return Brief(
         summary,
         _findings(crash, sign, adviser, at, causes),

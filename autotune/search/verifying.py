@@ -4,7 +4,6 @@ import shutil
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -155,7 +154,7 @@ def _by_runs(
     judged = Settings(plan, session.runs(ours.parameters)).judged
     for one in pair:
         if regressions.counts_phases(result) and (timed := _timed(session, one, result)):
-            judged[one].step_seconds = fmean(run.step_seconds for run in timed)
+            judged[one].step_seconds = Speed(1, timed, timed).step_seconds
     speedup = None
     if ours.parameters != today.parameters:
         speedup = _speedup(session, ours, today, judged[ours], result)

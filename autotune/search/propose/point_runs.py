@@ -36,9 +36,10 @@ class PointRuns:
         if runs_left and (slowed := _slowed_by_recording(points)):
             return [[_repeat(points, slowed)]]
         hope = pick(points, lambda one: _may_be_repeated(points, one))
+        keeper = worth_keeping(points)
         return (
-            self._surveys(points, runs_left - _held_back(points, hope, runs_left))
-            or _on_demand(points, runs_left)
+            self._surveys(points, keeper, runs_left - _held_back(points, hope, runs_left))
+            or _on_demand(points, keeper, runs_left)
             or _against_today(points, hope, runs_left)
         )
 
@@ -55,10 +56,9 @@ class PointRuns:
                 return [owed] if len(owed) <= runs_left else []
         return []
 
-    def _surveys(self, points: Points, room: int) -> Batches:
+    def _surveys(self, points: Points, keeper: Tried | None, room: int) -> Batches:
         """Orders a point for each free GPU: one that promises a gain, or else one in doubt."""
         # A try of `recompute:on_demand` gets the last run, and may end the doubt.
-        keeper = worth_keeping(points)
         room, in_doubt = (room - 1, []) if keeper else (room, _in_doubt(points))
         chosen: list[Parameters] = []
         while len(chosen) < room and (not chosen or len(chosen) < self._slots()):
@@ -87,11 +87,10 @@ def _held_back(points: Points, hope: Tried | None, runs_left: int) -> int:
     return min(wanted, (affordable - 1) // 2)
 
 
-def _on_demand(points: Points, runs_left: int) -> Batches:
+def _on_demand(points: Points, keeper: Tried | None, runs_left: int) -> Batches:
     """Orders a try of `recompute:on_demand`, or an unrecorded run of the point that it leads."""
-    keeper, keeping = worth_keeping(points), points.keeping
-    if keeper and keeping and runs_left > (_FOR_A_NEW_POINT if points.on_demand else 0):
-        candidate = Candidate(keeping, keeper.point)
+    if keeper and points.keeping and runs_left > (_FOR_A_NEW_POINT if points.on_demand else 0):
+        candidate = Candidate(points.keeping, keeper.point)
         return [[_order(points, "repeat", candidate, points.steps_of_a_check(keeper.point))]]
     if (rival := trailing_rival(points)) and runs_left > _FOR_A_NEW_POINT:
         return [[_repeat(points, rival)]]
