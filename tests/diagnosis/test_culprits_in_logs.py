@@ -1,30 +1,16 @@
 """Crashes of each kind, in tracebacks of our own, and the advice that each gets."""
 
-import gzip
 import json
-import os
 import re
-import subprocess
-import sys
 
 import pytest
+from made_logs import ADAM, FORWARD, LLAMA, LOSS, MAIN, NET, STEP, TO, error, kinds, traceback
 from made_traces import GIB
 
-from autotune import api
 from autotune.diagnosis import remedies, signs
-from autotune.errors import BadInput
 
-SITE = "/opt/env/lib/python3.12/site-packages"
-HINT = " If reserved but unallocated memory is large try setting "
-HINT += "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation."
-MAIN = "/srv/job/train.py:main"
-STEP = [MAIN, "transformers/trainer.py:training_step"]
-LLAMA = "transformers/models/llama/modeling_llama.py"
-LOSS = [f"{LLAMA}:forward", "transformers/loss/loss_utils.py:ForCausalLMLoss"]
-ADAM = ["torch/optim/adam.py:step", "torch/optim/adam.py:_init_group"]
-TO = ["torch/nn/modules/module.py:to", "torch/nn/modules/module.py:convert"]
 JOIN = ["transformers/trainer.py:evaluation_loop", "transformers/trainer_pt_utils.py:nested_concat"]
-EPOCH, NET = "/srv/job/train.py:train_epoch", "/srv/job/net.py:forward"
+EPOCH = "/srv/job/train.py:train_epoch"
 BACKWARD, SFT = "torch/autograd/graph.py:backward", "trl/trainer/sft_trainer.py:train"
 PIPELINE = "diffusers/pipelines/flux/pipeline_flux.py:__call__"
 NORM = "torch/nn/modules/batchnorm.py:forward"
@@ -33,37 +19,8 @@ NO_CACHE = "ValueError: No available memory for the cache blocks."
 KILLED = "[launch.py:321:sigkill_handler] ['python', 'train.py'] exits with return code = -9\n"
 
 
-def error(request, live="38.70 GiB", holes="120.00 MiB", others="", device="CUDA"):
-    return (
-        f"torch.OutOfMemoryError: {device} out of memory. Tried to allocate {request}. GPU 0 has a "
-        f"total capacity of 39.50 GiB of which 60.00 MiB is free. {others}Of the allocated memory "
-        f"{live} is allocated by PyTorch, and {holes} is reserved by PyTorch but unallocated.{HINT}"
-    )
-
-
-def traceback(frames, last_line, code="..."):
-    lines = ["Traceback (most recent call last):"]
-    for path, _, name in (frame.rpartition(":") for frame in frames):
-        file = path if path[0] in "/C" else f"{SITE}/{path}"
-        lines += [f'  File "{file}", line 7, in {name}', f"    {code}"]
-    return "\n".join([*lines, last_line, ""])
-
-
-@pytest.fixture
-def diagnose(tmp_path):
-    def of(log):
-        (tmp_path / "job.log").write_bytes(log.encode() if isinstance(log, str) else log)
-        return api.diagnose(tmp_path / "job.log")
-
-    return of
-
-
 def advice(answer):
     return " ".join(remedy.text for finding in answer.findings for remedy in finding.remedies)
-
-
-def kinds(answer):
-    return [finding.kind for finding in answer.findings]
 
 
 @pytest.mark.parametrize(
@@ -158,11 +115,6 @@ def test_a_request_beyond_any_gpu_is_a_wrong_size_and_no_tensors_fault(diagnose)
     assert "extension" in advice(answer) and "batch" not in advice(answer)
 
 
-def test_a_paste_may_begin_within_a_frames_path(diagnose):
-    whole = traceback([NET], error("4.00 GiB"))
-    assert diagnose(whole.partition("/srv/j")[2]) == diagnose(whole)
-
-
 def test_a_weight_that_is_being_made_is_the_culprit(diagnose):
     code = "self.weight = nn.Parameter(torch.empty(rows, columns))"
     answer = diagnose(traceback(["/srv/job/net.py:__init__"], error("224.00 MiB"), code))
@@ -192,27 +144,6 @@ def test_a_line_of_code_is_a_guess_and_is_never_repeated(diagnose):
     assert answer.culprit == "attention"
     assert "guess from names" in answer.culprit_reason
     assert "secret" not in json.dumps(answer.to_json())
-
-
-UTILS = f"{SITE}/transformers/trainer_pt_utils.py"
-
-
-@pytest.mark.parametrize(
-    "frame",
-    [
-        f"File {UTILS}:123, in nested_concat(tensors, new)\n    122 if x:\n--> 123     return y",
-        f"{UTILS} in nested_concat(tensors, new)\n    122 if x:\n--> 123     return y",
-        f"[{UTILS}](https://localhost:8080/#) in nested_concat(tensors)\n--> 123     return y",
-        f"File [{UTILS}:123](http://localhost/#line=122), in nested_concat(tensors)",
-        f"│ {UTILS}:123 in nested_concat │\n│ ❱ 123 │   return y │",
-    ],
-    ids=["IPython", "earlier IPython", "Colab", "Jupyter", "Rich"],
-)
-def test_the_frames_of_a_notebook_are_read(diagnose, frame):
-    start = "OutOfMemoryError      Traceback (most recent call last)\nCell In[12], line 1\n"
-    answer = diagnose(f"{start}----> 1 trainer.evaluate()\n\n{frame}\n\n{error('14.20 GiB')}")
-    assert answer.culprit == "evaluation_outputs"
-    assert "trainer_pt_utils.py:123 nested_concat" in answer.summary
 
 
 @pytest.mark.parametrize(
@@ -338,25 +269,6 @@ def test_a_phase_is_a_guess_from_names_and_yields_to_an_optimizer_on_the_stack(d
     assert kinds(diagnose(traceback([named, *ADAM], error("1.00 GiB")))) == ["card_full"]
 
 
-def test_a_damaged_log_gives_the_error_that_it_holds(diagnose):
-    log = (error("2.00 GiB") + "\n").encode()
-    whole = diagnose(log)
-    for zeros in (8191, 8192, 3 << 20):
-        assert diagnose(bytes(zeros) + log) == whole
-    assert diagnose(gzip.compress(log + os.urandom(5000).hex().encode())[:-2000]) == whole
-    with pytest.raises(BadInput, match="cut short"):
-        diagnose(gzip.compress(os.urandom(5000).hex().encode() + log)[:-2000])
-
-
-def test_names_that_the_locale_cannot_print_do_no_harm(tmp_path):
-    (tmp_path / "log").write_bytes(traceback(["/srv/训练.py:训练"], error("2.00 GiB")).encode())
-    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [sys.executable, "-m", "autotune", "diagnose", "log"]
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert "Card full" in done.stdout
-
-
 def test_every_situation_has_advice_for_a_job_of_which_nothing_is_known():
     named = {sign.situation for sign in signs.TABLE.errors + signs.TABLE.places} - {""}
     assert named <= remedies.SITUATIONS.keys()
@@ -365,67 +277,6 @@ def test_every_situation_has_advice_for_a_job_of_which_nothing_is_known():
             one for one in remedies.SITUATIONS if not remedies.Adviser(traits).remedies(one)
         ]
         assert set(unanswered) <= {"other_process", "fragmentation"}  # These have a default.
-
-
-FORWARD = [*STEP, f"{LLAMA}:forward"]
-
-
-@pytest.mark.parametrize(
-    ("failing", "other"),
-    [("gpu-a: [rank0]: ", "gpu-b: [rank8]: "), ("n1: [default0]:", "n2: [default0]:")],
-)
-def test_another_machines_frames_are_not_blamed(diagnose, failing, other):
-    own = traceback(FORWARD, error("2.00 GiB")).splitlines()
-    others = traceback([MAIN, *ADAM], "RuntimeError: connection reset").splitlines()
-    log = "".join(f"{other}{b}\n{failing}{a}\n" for a, b in zip(own, others, strict=True))
-    assert diagnose(log).culprit == "activations"
-
-
-def test_the_frames_of_an_earlier_exception_are_not_blamed(diagnose):
-    answer = diagnose(traceback([MAIN, *ADAM], "KeyError: 'lr'") + "step\n" * 5 + error("2.00 GiB"))
-    assert (answer.culprit, "failed at" in answer.summary) == (None, False)
-
-
-@pytest.mark.parametrize(
-    "link",
-    [
-        "During handling of the above exception, another exception occurred:",
-        "The above exception was the direct cause of the following exception:",
-    ],
-)
-def test_of_chained_errors_the_first_counts(diagnose, link):
-    first = traceback([*STEP, *LOSS], error("8.00 GiB"))
-    chain = f"{first}\n{link}\n\n{traceback(['/srv/job/train.py:save'], error('2.00 MiB'))}"
-    assert diagnose(chain) == diagnose(first)
-    assert diagnose(chain + traceback([MAIN, *TO], error("1.00 GiB"))).culprit == "weights"
-    assert diagnose(f"{traceback([MAIN], 'KeyError: 1')}\n{link}\n\n{first}") == diagnose(first)
-
-
-@pytest.mark.parametrize(
-    "ending",
-    [
-        "Unable to shutdown process 8 via 15, forcefully exiting via 9\n"
-        "failed (exitcode: {}) local_rank: 0\n  exitcode  : -9 (pid: 8)",
-        "[rank: 1] Child process with PID 8 terminated with code {}. "
-        "Forcefully terminating all other processes to avoid zombies\nKilled",
-    ],
-)
-def test_a_launchers_kill_of_a_hanging_rank_is_not_the_hosts_memory(diagnose, ending):
-    log = f"{error('1.00 GiB')}\n{ending}\n"
-    assert kinds(diagnose(log.format(1))) == ["card_full"]
-    assert kinds(diagnose(log.format(-9))) == ["host_memory"]
-
-
-def test_an_error_that_the_job_may_have_caught_is_called_that(diagnose):
-    crash = traceback(FORWARD, error("2.00 GiB"))
-    assert "caught" not in diagnose(crash + traceback([MAIN], "ChildFailedError: x")).summary
-    assert "caught" in diagnose(crash + "step 12, loss 0.5\n" * 5000).summary
-    assert "caught" in diagnose(f"{error('2.00 GiB')}\n{traceback([MAIN], 'KeyError: 1')}").summary
-
-
-def test_a_hint_about_memory_is_no_error(diagnose):
-    with pytest.raises(BadInput, match="holds no out-of-memory error"):
-        diagnose("If you run out of memory, lower the batch.\nDone.\n")
 
 
 @pytest.mark.parametrize(
@@ -460,11 +311,6 @@ def test_only_the_line_that_made_the_request_names_its_tensor(diagnose):
     assert culprit(net, "/srv/job/body.py:forward", linear) == "activations"
     attend = "torch/nn/functional.py:multi_head_attention_forward"
     assert culprit(MAIN, net, attend, "torch/nn/functional.py:_in_projection") == "activations"
-
-
-def test_the_frames_of_a_saved_notebook_are_read(diagnose):
-    lines = [f"File {UTILS}:9, in nested_concat(a)\n----> 9 return y", error("14.20 GiB")]
-    assert diagnose(json.dumps({"traceback": lines}, indent=1)).culprit == "evaluation_outputs"
 
 
 @pytest.mark.parametrize(("other", "is_a_rank"), [("19.60 GiB", True), ("17.00 GiB", False)])
