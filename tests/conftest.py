@@ -22,8 +22,8 @@ def _without_torchs_own_variable(monkeypatch):
 
 def pytest_collection_modifyitems(items):
     """Starts the longest files early, so that no worker is left alone with one at the end."""
-    longest = ("test_survival.py", "test_cluster.py", "test_network.py", "test_search.py")
-    items.sort(key=lambda item: item.path.name not in longest)
+    longest = ("survival", "cluster", "network", "search", "same_training", "manual", "false_gains")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 def pytest_runtest_setup(item):

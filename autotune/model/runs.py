@@ -128,7 +128,7 @@ class RankResult(BaseModel):
     loader_pins: bool | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
     gradient_sizes: list[float] = []  # Of a few tensors in the first updates, before clipping.
-    cleared_share: float = 0.0  # Of their backward passes, those whose gradients it cleared unused.
+    cleared_share: float = 0.0  # Of their passes' gradients, what it removed between the passes.
     ignores_loss_scale: bool = False  # Its updates would be the same with a larger loss.
     learning_rates: list[list[float]] = []  # For each step, those of the optimizer's groups.
     mean_rates_ahead: list[float] = []  # Over 2, 4, 8, ... times the steps, by torch's scheduler.

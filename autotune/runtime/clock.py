@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -130,10 +130,13 @@ def _watch_backward_passes(torch: Any, on_update: Callable[[Any], None]) -> Call
     return on_optimizer
 
 
+def weights_of(optimizer: Any) -> Iterator[Any]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
 def key_of(optimizer: Any) -> int:
     """Identifies an optimizer by its first parameter, since some jobs rebuild one in each step."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    return id(next(parameters, optimizer))
+    return id(next(weights_of(optimizer), optimizer))
 
 
 def _open_step_calls(optimizer_file: str | None) -> int:

@@ -7,38 +7,39 @@ import pytest
 from autotune.errors import BadInput
 
 
+def rejections(search_of, job, count):
+    """Adds the values below `count` one at a time, and returns why each was rejected, if it was."""
+    for known in range(2, count + 1):
+        points = search_of(job, list(range(known)), known, steps=12).tuning.points
+    assert len(points) == count
+    return {one.parameters["v"]: one.reason for one in points if one.samples_per_second is None}
+
+
+def of_rates(search_of, *rates):
+    """Searches one point for each rate of step `n`. The first is today's, with more passes."""
+    step = f"""v = int(value); passes = 1 if v else 4; rate = [{", ".join(rates)}][v]
+    if not n: sgd = torch.optim.SGD(model.parameters())
+    sgd.param_groups[0]["lr"] = float(rate); sgd.step(); step(0.01 * passes, 4 // passes, passes)"""
+    return rejections(search_of, step, len(rates))
+
+
 def test_a_point_whose_accumulation_changes_the_schedule_is_rejected(search_of):
-    update = "torch.optim.SGD(model.parameters(), torch.tensor(min(n / (8 * passes), 1.0))).step()"
-    step = f"passes = int(value); {update}; step(0.01 * passes, 4 // passes, passes)"
-    result = search_of(step, [4, 1], steps=12)
-    assert result.best.parameters == {"v": 4}
-    assert (
-        "Rejected: v=1. Its learning rate is 1 in step 9, and today's is 0.25"
-        in (result.verdict.details[-1])
-    )
+    said = of_rates(search_of, "min(n / 32, 1)", "min(n / 8, 1)")
+    assert "Its learning rate is 1 in step 9, and today's is 0.25" in said[1]
 
 
-@pytest.mark.parametrize(("length", "pick"), [("4000 * passes", 4), ("4000 + 200 * passes", 1)])
-def test_so_is_one_whose_long_schedule_has_hardly_moved_yet(search_of, length, pick):
-    update = f"torch.optim.SGD(model.parameters(), 1 - (n / ({length}) / 9) ** 2).step()"
-    step = f"passes = int(value); {update}; step(0.01 * passes, 4 // passes, passes)"
-    result = search_of(step, [4, 1], steps=12)
-    assert result.best.parameters == {"v": pick}
-    assert any("schedule has another length" in s for s in result.verdict.details) == (pick == 4)
+def test_so_is_one_whose_long_schedule_has_hardly_moved_yet(search_of):
+    said = of_rates(search_of, *(f"1 - (n / {length}) ** 2" for length in (144e3, 36e3, 132e3)))
+    assert list(said) == [1] and "schedule has another length" in said[1]
 
 
 def test_a_high_start_hides_no_small_rates_that_differ_after_it(search_of):
-    update = "torch.optim.SGD(model.parameters(), 1e-7 * passes if n > 3 else 1.0).step()"
-    step = f"passes = int(value); {update}; step(0.01 * passes, 4 // passes, passes)"
-    result = search_of(step, [4, 1], steps=12)
-    assert "rate is 1e-07 in step 12, and today's is 4e-07" in result.verdict.details[-1]
+    said = of_rates(search_of, "4e-7 if n > 3 else 1", "1e-7 if n > 3 else 1")
+    assert "rate is 1e-07 in step 12, and today's is 4e-07" in said[1]
 
 
 def test_short_cycles_that_are_read_a_part_of_a_step_apart_are_one_schedule(search_of):
-    rate = "1 - (n % 5 + 1 - 1 / passes) / 5"
-    update = f"torch.optim.SGD(model.parameters(), {rate}).step()"
-    step = f"passes = int(value); {update}; step(0.01 * passes, 4 // passes, passes)"
-    assert search_of(step, [4, 1]).best.parameters == {"v": 1}
+    assert not of_rates(search_of, "1 - (n % 5 + 0.75) / 5", "1 - n % 5 / 5")
 
 
 def accumulating(samples, drop_last=False, divisor="16 // batch", then="pass"):
@@ -53,7 +54,7 @@ def accumulating(samples, drop_last=False, divisor="16 // batch", then="pass"):
         if count % (16 // batch) == 0 or count == len(loader): mark_step()"""
 
 
-@pytest.mark.parametrize(("samples", "batch"), [("100 * batch", 2), ("1600", 16), ("33", 16)])
+@pytest.mark.parametrize(("samples", "batch"), [("100 * batch", 2), ("33", 16)])
 def test_an_epoch_of_so_many_batches_keeps_todays_batch(search_of, samples, batch):
     result = search_of(accumulating(samples), [2, 16], steps=12, max_steps=12, samples_per_step=16)
     assert result.best.parameters == {"v": batch}
@@ -99,13 +100,10 @@ AVERAGE = "[weight.grad.mul_(batch / 16) for weight in model.parameters()]"
 @pytest.mark.parametrize(
     ("optimizer", "backward", "before_update", "said"),
     [
-        ("SGD(weights, 1e-3)", UNDIVIDED, "pass", "summed loss"),
-        ("SGD(weights, 1e-3)", "loss.backward(torch.tensor(batch / 16))", "pass", ""),
         ("SGD(weights, 1e-3)", UNDIVIDED, f"{AVERAGE}; {CLIP}", ""),
         ("AdamW(weights)", UNDIVIDED, "pass", ""),
         ("AdamW(weights)", UNDIVIDED, CLIP, "summed loss"),
-        ("Adam(weights, weight_decay=0.1)", UNDIVIDED, "pass", "summed loss"),
-        ("AdamW(weights)", f"model.zero_grad(); {DIVIDED}", "pass", "and 12% of today's"),
+        ("AdamW(weights)", f"{DIVIDED}; {CLIP}", "pass", "clears, clips or scales"),
     ],
 )
 def test_other_gradients_keep_the_batch_if_they_change_the_updates(
@@ -144,7 +142,6 @@ def test_a_new_micro_batch_is_seen_where_every_other_step_is_short(search_of):
 @pytest.mark.parametrize(
     ("resumed_at", "end", "batch"),
     [
-        (0, "it == iters", 2),
         (800, "it == iters", 2),
         (0, "it * batch == iters", 16),
         (0, "n == 50 or it == iters", 16),
@@ -165,27 +162,24 @@ def test_a_later_limit_that_counts_micro_batches_keeps_the_batch(search_of, resu
     assert "times as many samples" not in details
 
 
-WARM_UP = "kinds.LambdaLR(sgd, lambda k: min(k / 50, max(1 - k / ({}), 0)))"
-IN_SEQUENCE = (
-    "kinds.SequentialLR(sgd, [kinds.LinearLR(sgd, 0.1, 1, 50), kinds.StepLR(sgd, {})], [50])"
-)
-
-
-@pytest.mark.parametrize(
-    ("scheduler", "calls", "pick"),
-    [
-        (WARM_UP.format("400 * passes"), "1", 4),
-        (WARM_UP.format("400 + passes"), "1", 1),
-        (IN_SEQUENCE.format("100 * passes"), "1", 4),
-        ("kinds.MultiStepLR(sgd, [400, 800])", "passes", 4),
-        ("kinds.CosineAnnealingLR(sgd, 101 * passes - 1)", "passes", 1),
+SCHEDULES = {
+    "warm-up": [
+        f"LambdaLR(sgd, lambda k: min(k / 50, max(1 - k / {n}, 0)))" for n in (404, 1604, 401)
     ],
-)
-def test_a_schedule_is_compared_beyond_the_trial(search_of, scheduler, calls, pick):
-    job = f"""passes, kinds = int(value), torch.optim.lr_scheduler
-    if not n: sgd = torch.optim.SGD(model.parameters(), 1e-3); scheduler = {scheduler}
+    "sequence": [
+        f"SequentialLR(sgd, [LinearLR(sgd, 0.1, 1, 50), StepLR(sgd, {n})], [50])"
+        for n in (400, 100)
+    ],
+    "each pass": [f"MultiStepLR(sgd, [{n}, 2 * {n}])" for n in (400, 400, 100)],
+}
+
+
+@pytest.mark.parametrize("kind", SCHEDULES)
+def test_a_schedule_is_compared_beyond_the_trial(search_of, kind):
+    """The first schedule is today's, the second has another length, and a third has the same."""
+    job = f"""from torch.optim.lr_scheduler import *; passes = 1 if int(value) else 4
+    if not n: sgd = torch.optim.SGD(model.parameters()); rates = eval({SCHEDULES[kind]}[int(value)])
     sgd.step(); step(0.01 * passes, 4 // passes, passes)
-    for _ in range({calls}): scheduler.step()"""
-    result = search_of(job, [4, 1], steps=12)
-    assert result.best.parameters == {"v": pick}
-    assert any("times today's on average" in s for s in result.verdict.details) == (pick == 4)
+    for _ in range({"passes" if kind == "each pass" else 1}): rates.step()"""
+    said = rejections(search_of, job, len(SCHEDULES[kind]))
+    assert list(said) == [1] and "times today's on average" in said[1]

@@ -10,16 +10,20 @@ from typing import Any
 from autotune.runtime.probe.host_copies import HostCopies
 
 
-def watch_backward(torch: Any, on_backward: Callable[[Any], None]) -> None:
+def watch_backward(torch: Any, before: Callable[[Any], None], after: Callable[[], None]) -> None:
     """Watches the autograd engine itself, since Megatron and others call it directly."""
 
     class Engine(torch._C._ImperativeEngine):
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
             accumulates = args[6] if len(args) > 6 else kwargs.get("accumulate_grad")
             is_recomputation = torch._C._current_graph_task_id() != -1
-            if accumulates and not is_recomputation:
-                on_backward(args[0] if args else kwargs["tensors"])
-            return super().run_backward(*args, **kwargs)
+            if is_recomputation or not accumulates:
+                return super().run_backward(*args, **kwargs)
+            before(args[0] if args else kwargs["tensors"])
+            try:
+                return super().run_backward(*args, **kwargs)
+            finally:
+                after()
 
     torch.autograd.Variable._execution_engine = Engine()
 

@@ -62,7 +62,7 @@ class Probe:
         events.on_updated(self._on_update)
         events.on_step_ended(self._end_step)
         events.on_phase_changed(self._on_phase)
-        watch_backward(torch, self._on_backward)
+        watch_backward(torch, self._on_backward, self._gradients.see_edge_of_pass)
         call_around(torch, torch.nn.Module, "__call__", lambda *call: self._work.enter(*call))
         after_import("torch.utils.checkpoint", self._watch_checkpoints)
         watch_loaders(torch, self._channel, lambda: self._loaders)
@@ -113,7 +113,7 @@ class Probe:
         self._work.passes += 1
         self._loaders.see_backward_pass()
         self._losses.see(tensors)
-        self._gradients.see_pass()
+        self._gradients.see_edge_of_pass()
 
     def _on_update(self, optimizer: Any) -> None:
         self._rates.see(optimizer)

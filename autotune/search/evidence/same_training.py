@@ -88,7 +88,7 @@ def _other_gradients(today: Observation, run: Observation, ratio: float) -> str 
     if not math.isclose(*used, rel_tol=_ALIKE):
         return (
             f"{used[1]:.0%} of its backward passes reach an update, and {used[0]:.0%} of today's, "
-            "since the job clears its gradients in between. Call `zero_grad()` only after updates."
+            "since the job clears, clips or scales its gradients in between. Do that once a step."
         )
     losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES]) or 1
     expected, seen = abs(math.log(ratio)), abs(math.log(losses))  # It may be divided twice.

@@ -1,0 +1,64 @@
+"""What the probe notes of the gradients that reach a job's first updates."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+# Each case gets a fork of one process, since the probe stays in torch once it is installed.
+SCRIPT = """
+import json, os, sys, torch, torch._dynamo
+from torch.optim import *
+from autotune.runtime.probe.gradients import Gradients
+from autotune.runtime.probe.losses import watch_backward
+for name, (made, after_loss) in json.loads(sys.argv[1]).items():
+    if os.fork():
+        assert os.wait()[1] == 0
+        continue
+    seen, model = Gradients(torch), torch.nn.Linear(4, 1, bias=False)
+    watch_backward(torch, lambda _: seen.see_edge_of_pass(), seen.see_edge_of_pass)
+    weight = model.weight
+    optimizer = eval(made)
+    for _ in range(5):
+        for _ in range(4):
+            loss = model(torch.ones(1, 4)).sum()
+            exec(after_loss)
+        optimizer.step(), seen.see_update(optimizer), optimizer.zero_grad()
+    print(json.dumps([name, seen.report()]), flush=True)
+    os._exit(0)
+"""
+SGD, PASS = "SGD([weight])", "loss.backward()"
+CASES = {
+    "plain": (SGD, PASS),
+    "seeded with a scale": (SGD, "loss.backward(torch.tensor(0.25))"),
+    "zero_grad": (SGD, f"model.zero_grad(); {PASS}"),
+    "cleared by hand": (SGD, f"weight.grad = None; {PASS}"),
+    "halved": (SGD, f"{PASS}; weight.grad.data.mul_(0.5)"),
+    "overflow": (SGD, "(loss * float('inf')).backward()"),
+    "Adam": ("Adam([weight])", PASS),
+    "Adam with decay": ("Adam([weight], weight_decay=0.1)", PASS),
+}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    printed = subprocess.check_output([sys.executable, "-P", "-c", SCRIPT, json.dumps(CASES)])
+    return dict(map(json.loads, printed.splitlines()))
+
+
+@pytest.mark.parametrize(
+    ("case", "passes_kept"),
+    [("plain", 4), ("zero_grad", 1), ("cleared by hand", 1), ("halved", 1.875), ("overflow", 4)],
+)
+def test_what_a_job_removes_between_four_passes_is_counted(reports, case, passes_kept):
+    assert reports[case]["cleared_share"] == 1 - passes_kept / 4
+
+
+def test_sizes_are_those_that_reach_three_updates(reports):
+    assert reports["plain"]["gradient_sizes"] == [3 * 4 * 4]
+    assert reports["seeded with a scale"]["gradient_sizes"] == [3 * 4]
+
+
+def test_only_adam_without_decay_ignores_the_scale_of_the_loss(reports):
+    assert [case for case in CASES if reports[case]["ignores_loss_scale"]] == ["Adam"]
