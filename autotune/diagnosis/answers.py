@@ -44,7 +44,7 @@ class Culprit(NamedTuple):
     situation: str  # The key of its advice.
     reason: str = ""
     size_bytes: int = 0
-    is_part: bool = False  # The size is only that of the request that failed.
+    is_part: bool = False  # The size covers only some of them, such as the request that failed.
 
 
 @dataclass(frozen=True)

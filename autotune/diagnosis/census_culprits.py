@@ -7,6 +7,7 @@ from autotune.runtime.watch.census import Census
 from autotune.traces import Trace
 
 PILING_UP = ("stored_tensors", "many_graphs")  # The situations that say what a leak is made of.
+LEAST_NAMED_SHARE = 0.15  # Logits and attention scores are cheap to be rid of, so less counts.
 
 _LEAST_SHARE = 1 / 3
 _MANY_PASSES = 8  # Fewer are usual for two towers, or for a network and its critic.
@@ -24,15 +25,17 @@ def largest_part(trace: Trace) -> Culprit | None:
     if not ((census := _read(trace)) and census.weights_bytes):  # `gc.freeze` hides weights.
         return None
     computes = census.passes or "computing" in signs.traits(signs.failed_stack(trace))
-    parts = {
-        "activations": _activation_bytes(trace, census) if computes else 0,
-        "optimizer_state": census.optimizer_bytes,
-        "weights": census.weights_bytes + census.gradients_bytes,
-    }
-    for name, size_bytes in parts.items():
-        if size_bytes >= _LEAST_SHARE * trace.live_at_failure_bytes:
+    named = [(census.scores_bytes, "attention"), (census.logits_bytes, "logits")]
+    parts = [
+        (*max(named), LEAST_NAMED_SHARE),
+        (_activation_bytes(trace, census) if computes else 0, "activations", _LEAST_SHARE),
+        (census.optimizer_bytes, "optimizer_state", _LEAST_SHARE),
+        (census.weights_bytes + census.gradients_bytes, "weights", _LEAST_SHARE),
+    ]
+    for size_bytes, name, least_share in parts:
+        if size_bytes >= least_share * trace.live_at_failure_bytes:
             reason = f"When it failed, such tensors held {trace.part_of_peak(size_bytes)}."
-            return Culprit(name, name, reason, size_bytes)
+            return Culprit(name, name, reason, size_bytes, is_part=least_share < _LEAST_SHARE)
     return None
 
 

@@ -11,7 +11,6 @@ from autotune.runtime.frames import EVALUATION
 from autotune.traces import Trace
 from autotune.units import format_size
 
-_LEAST_NAMED_SHARE = 0.15  # Logits and attention scores are cheap to be rid of, so less counts.
 _LEAST_GRAPH_TENSORS = 8
 _LEAST_GRAPH_SHARE = 0.25
 _OUTPUT_AGE = 4  # In forward passes, roughly.
@@ -64,7 +63,7 @@ def _of_source_lines(lifetimes: Lifetimes) -> Culprit | None:
     trace, held_bytes = lifetimes.trace, lifetimes.held_at_peak_bytes
     named = named_by_lines(lifetimes).items()
     size_bytes, name = max(((int(held_bytes[m].sum()), n) for n, m in named), default=(0, ""))
-    if not name or size_bytes < _LEAST_NAMED_SHARE * trace.peak_requested_bytes:
+    if not name or size_bytes < census_culprits.LEAST_NAMED_SHARE * trace.peak_requested_bytes:
         return None
     reason = f"Going by their source lines, such tensors hold {trace.part_of_peak(size_bytes)}."
     return Culprit(name, name, reason, size_bytes)

@@ -12,9 +12,9 @@ GENERATE = f"{FORWARD}, transformers/generation/utils.py:5 generate"
 JOIN = "transformers/trainer_pt_utils.py:nested_concat"
 
 
-def census(weights=2, gradients=0, optimizer=0, stored=0, passes=1, optimizers=1):
+def census(weights=2, gradients=0, optimizer=0, stored=0, passes=1, optimizers=1, **named):
     sizes = (size * GIB for size in (weights, gradients, optimizer, stored))
-    counted = Census(*sizes, 10 * stored, passes, optimizers)
+    counted = Census(*sizes, 10 * stored, passes, optimizers, **named)
     return {f"census_{name}": value for name, value in counted._asdict().items()}
 
 
@@ -38,6 +38,9 @@ def failure(tmp_path, facts, stack=FORWARD, grad=1, request=4, live=78, steps=0,
     ("facts", "more", "culprit", "first"),
     [
         (census(), {}, "activations", "Halve the batch"),
+        (census(scores_bytes=20 * GIB, logits_bytes=12 * GIB), {}, "attention", "SDPA"),
+        (census(scores_bytes=8 * GIB), {}, "activations", "Halve the batch"),
+        (census(logits_bytes=20 * GIB), {"stack": BACKWARD, "grad": 0}, "logits", "in chunks"),
         (census(weights=45), {}, "activations", "Halve the batch"),
         (census(weights=70), {"stack": BACKWARD, "grad": 0}, "weights", "smaller type"),
         (census(18, 18, 36), {}, "optimizer_state", "8 bits"),

@@ -30,6 +30,14 @@ def first_step():
 def outputs():
     with torch.no_grad():
         return [model(ones(10_000, 256)) for _ in range(1000)]
+def attention():
+    rows = model(ones(8, 2_000, 256))
+    for _ in range(1000):
+        rows = (rows @ rows.mT).softmax(-1) @ rows
+def logits():
+    head = torch.nn.Linear(256, 50_000).cuda()
+    loss = torch.nn.functional.cross_entropy(head(model(ones(4_000, 256))), ones(4_000).long())
+    loss.backward()
 def failing(name, call):
     try:
         call()
@@ -41,6 +49,10 @@ def failing(name, call):
 PILING_UP = """\
 failing("summed", lambda: sum(model(ones(2_000, 256)).sum() for _ in range(1000)))
 failing("outputs", outputs)
+"""
+IN_THE_GRAPH = """\
+failing("attention", attention)
+failing("logits", logits)
 """
 IN_ONE_PASS = """\
 failing("named", lambda: evaluate_config(*[64] * 6, 300_000))
@@ -63,6 +75,12 @@ def test_what_piles_up_before_the_first_step_is_counted(tmp_path):
     watch(tmp_path, PILING_UP)
     assert "passes through the same weights" in api.diagnose(tmp_path / "summed").culprit_reason
     assert api.diagnose(tmp_path / "outputs").culprit == "evaluation_outputs"
+
+
+def test_scores_and_logits_are_named_by_what_the_graph_holds(tmp_path):
+    watch(tmp_path, IN_THE_GRAPH)
+    for name in ("attention", "logits"):
+        assert api.diagnose(tmp_path / name).culprit == name
 
 
 def test_real_failures_get_their_culprits(tmp_path):

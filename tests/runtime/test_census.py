@@ -12,6 +12,7 @@ LAYER = 4 * (256 * 256 + 256)
 BATCH = 4 * 100 * 256
 SCRIPT = """
 import gc, json, weakref, torch
+from torch.utils.checkpoint import checkpoint
 from autotune.runtime.watch.census import take
 gc.disable()
 def count():
@@ -37,6 +38,14 @@ loss.backward(), optimizer.step()
 data, odd = torch.ones(1000, 256), [torch.eye(3).to_sparse(), torch.ones(9, device="meta")]
 loss = model(data[:100]).sum()
 found["dataset"] = count()
+del data
+def attend(rows):
+    return (rows @ rows.mT).softmax(-1) @ rows
+hidden = checkpoint(attend, attend(model(torch.ones(3, 50, 256))), use_reentrant=False)
+loss = torch.nn.functional.cross_entropy(hidden.softmax(-1)[0], torch.zeros(50).long())
+found["attention"] = count()
+loss.backward()
+found["after backward"] = count()
 print(json.dumps(found))
 """
 
@@ -61,3 +70,8 @@ def test_beside_a_graph_one_large_tensor_is_stored(found):
     assert found["dataset"] == Census(
         2 * LAYER, 2 * LAYER, 4 * LAYER + steps_bytes, 10 * BATCH, 1, passes=1, optimizers=1
     )
+
+
+def test_scores_and_logits_count_while_a_graph_holds_them(found):
+    assert found["attention"][-2:] == (4 * 3 * 50 * 50, 4 * 50 * 256)
+    assert found["after backward"][-2:] == (0, 0)

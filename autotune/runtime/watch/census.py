@@ -26,12 +26,15 @@ class Census(NamedTuple):
     stored_tensors: int
     passes: int  # A quarter of the weights take part this often in the graphs that are alive.
     optimizers: int
+    scores_bytes: int = 0  # Among the activations: the square results of a softmax.
+    logits_bytes: int = 0  # Likewise, those of a log-softmax, which a cross-entropy keeps.
 
     @classmethod
     def read(cls, facts: Mapping[str, str]) -> Census | None:
         """The census among a trace's `m` rows, if it has one."""
-        values = [facts.get(f"census_{name}", "") for name in cls._fields]
-        return cls(*map(int, values)) if all(map(str.isdecimal, values)) else None
+        values = [facts.get(f"census_{name}", "0") for name in cls._fields]
+        is_whole = "census_passes" in facts and all(map(str.isdecimal, values))
+        return cls(*map(int, values)) if is_whole else None
 
 
 def facts(torch: Any, device: int, live_bytes: int) -> dict[str, int]:
@@ -71,10 +74,14 @@ def take(torch: Any, device: Any) -> Census:
     )
     with_graph = [one for one in tensors if one.requires_grad and not one.is_leaf]
     sizes(with_graph)
-    passes = _passes(with_graph)
+    nodes, passes = _walk(with_graph)
     stored = sizes(tensors)[0 if passes else _AT_WORK :]
     known = weights_bytes, gradients_bytes, optimizer_bytes
-    return Census(*known, sum(stored), len(stored), passes, len(optimizers))
+    seen.clear()
+    softmax, logits = (_saved(torch, nodes, f"{name}SoftmaxBackward0") for name in ("", "Log"))
+    scores = [one for one in softmax if one.dim() > 2 and one.size(-1) == one.size(-2)]
+    named = sum(sizes(scores)), sum(sizes(logits))
+    return Census(*known, sum(stored), len(stored), passes, len(optimizers), *named)
 
 
 def _storages(torch: Any, value: Any, device: Any) -> Iterator[tuple[int, int]]:
@@ -89,8 +96,16 @@ def _storages(torch: Any, value: Any, device: Any) -> Iterator[tuple[int, int]]:
             yield storage.data_ptr(), storage.nbytes()
 
 
-def _passes(tensors: Iterable[Any]) -> int:
-    """Counts the edges to each weight's node, in the graphs behind these tensors."""
+def _saved(torch: Any, nodes: Iterable[Any], name: str) -> list[Any]:
+    """The results that such nodes still hold. It runs no hook, which could recompute them."""
+    found = (
+        getattr(one._raw_saved_result, "data", None) for one in nodes if type(one).__name__ == name
+    )
+    return [one for one in found if isinstance(one, torch.Tensor)]
+
+
+def _walk(tensors: Iterable[Any]) -> tuple[set[Any], int]:
+    """The nodes of the graphs behind these tensors, and the passes that `Census` describes."""
     seen = {one.grad_fn for one in tensors} - {None}
     waiting, edges = list(seen), Counter[Any]()
     while waiting and len(seen) < _MOST_NODES:
@@ -100,4 +115,4 @@ def _passes(tensors: Iterable[Any]) -> int:
             elif node is not None and node not in seen:
                 seen.add(node)
                 waiting.append(node)
-    return sorted(edges.values())[3 * len(edges) // 4] if edges else 0
+    return seen, sorted(edges.values())[3 * len(edges) // 4] if edges else 0
