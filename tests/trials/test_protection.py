@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -134,6 +136,30 @@ def test_a_job_that_saves_elsewhere_runs_on_copies_or_is_told_where_to_save(disk
         assert f"change {disk}/storage/run7/last.pt," in result.reason
         assert "Send outputs to {trial_dir}. Only if this is a cache" in result.reason
     assert list(result.sources) == ["constants.py", "train.py"]
+
+
+KILLED_IN_A_TRANSACTION = """
+import os, sqlite3, sys
+store = sqlite3.connect("cache.db")
+store.executescript(f"PRAGMA journal_mode={sys.argv[1]}; PRAGMA cache_size=1")
+store.execute("INSERT INTO rows VALUES ('committed')"), store.commit()
+store.executemany("INSERT INTO rows VALUES (?)", [[os.urandom(200).hex()] for _ in range(2000)])
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("mode", ["delete", "wal"])
+@pytest.mark.parametrize("machine", WITH_MOUNTS)
+def test_a_writable_database_keeps_what_killed_trials_committed(disk, machine, mode):
+    write(disk, {"job/fill.py": KILLED_IN_A_TRANSACTION})
+    with closing(sqlite3.connect(disk / "job/cache.db")) as store:
+        store.execute("CREATE TABLE rows (text UNIQUE ON CONFLICT IGNORE)")
+    hand_over(machine, disk)
+    for _ in range(2):
+        trial(machine, disk, f"{PYTHON} fill.py {mode}", writable=["cache.db"])
+    with closing(sqlite3.connect(disk / "job/cache.db")) as store:
+        assert store.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert store.execute("SELECT * FROM rows").fetchall() == [("committed",)]
 
 
 @pytest.mark.parametrize("machine", ["root", "user", "root in a container", WITH_LANDLOCK[2]])

@@ -1,11 +1,12 @@
 """Wraps a command so that it runs shut in, and afterwards keeps the files that it may change."""
 
-import contextlib
 import json
 import os
 import shutil
 import socket
+import sqlite3
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -121,7 +122,7 @@ class ProtectedCommand:
         is_hooked = (folder / hook.HOOKED_FILE).exists
         guards = self.env[hook.GUARD_VARIABLE]
         for process in () if is_hooked() else processes_with(hook.GUARD_VARIABLE, guards):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes():
                     return not is_hooked()
         return False
@@ -134,7 +135,7 @@ class ProtectedCommand:
                 continue
             if made.is_file():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(made, path)
+                _bring_out(made, path)
             elif made.is_dir() and not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(made, path)
@@ -156,7 +157,7 @@ class ProtectedCommand:
         )
         self.env["TMPDIR"] = str(plan.scratch / "tmp")
         for cache in caches:  # Landlock can open only what exists.
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 cache.mkdir(parents=True, exist_ok=True)
         folders = [plan.cwd]
         for program, *arguments in commands.programs(command):
@@ -165,3 +166,16 @@ class ProtectedCommand:
         if not all(inside(folder, self._kept) for folder in folders):
             stand_in_folder.build(folders, plan.open_paths, plan.root, plan.swaps)
             plan.cwd = plan.in_root(plan.cwd)
+
+
+def _bring_out(made: Path, path: Path) -> None:
+    """Copies a file. A database that SQLite still had open is whole only with its journal."""
+    journals = [Path(f"{made}-{suffix}") for suffix in ("journal", "wal", "shm")]
+    if not any(map(os.path.lexists, journals)):
+        shutil.copy2(made, path)
+        return
+    for deleted in filter(Path.is_char_device, journals):  # So an overlay marks a deleted file.
+        deleted.unlink()
+    copy, real = sqlite3.connect(made), sqlite3.connect(path)
+    with closing(copy), closing(real), suppress(sqlite3.DatabaseError):
+        copy.backup(real)
