@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from autotune import jobfile
+from autotune.errors import BadInput
 from autotune.jobfile.drafting import job_draft
 
 
@@ -28,6 +29,11 @@ def init(tmp_path):
         ("python t.py --output_dir $HOME/out", True),
         ("python t.py --out-dir a --save-dir a", True),
         ("(cd . && python t.py --output_dir out)>log", True),
+        ("python t.py --output_dir out --resume_from_checkpoint . | tee log", True),
+        ("python t.py --output_dir out --no-resume", True),
+        ("python t.py --output_dir out --resume_from_checkpoint True", False),
+        ("python t.py --resume --output_dir out", False),
+        ("python prep.py --output_dir data && python t.py", False),
         ("python t.py --out-dir a --save-dir b", False),
         ("python prep.py --output_dir data && python t.py --output_dir out", False),
         ("python t.py --output_dir runs/$(date +%F)", False),
@@ -174,3 +180,18 @@ def test_an_output_folder_that_only_a_settings_file_names_is_pointed_out(tmp_pat
     (tmp_path / "sft.yaml").write_text("output_dir: out\n")
     _, notes = job_draft.draft([f"python t.py sft.yaml {option}"], tmp_path, tmp_path)
     assert any("`output_dir` in sft.yaml stays" in note for note in notes) == (not option)
+
+
+def test_a_scripts_own_words_are_not_taken_for_ours_or_a_launchers(init, tmp_path):
+    assert init(["python t.py --num_processes 8"]).gpus == 1
+    with pytest.raises(BadInput, match="holds `{batch}`"):
+        job_draft.draft(["t --batch-size 4 --name 'ba{batch}.pt'"], tmp_path, tmp_path, "speed")
+
+
+@pytest.mark.parametrize("start", ["env -C sub", "uv run --directory=sub", "cd sub &&"])
+def test_settings_are_read_in_the_folder_where_the_script_starts(init, tmp_path, start):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "c.yaml").write_text("batch_size: 4\n")
+    (tmp_path / "sub/c.yaml").write_text("batch_size: 16\n")
+    job = init([f"{start} python t.py --config c.yaml"], uncomment=True)
+    assert (dict(job.grid.today)["batch"], list(job.files)) == ("16", ["sub/c.yaml"])

@@ -134,7 +134,8 @@ def _without_allocator(line: str) -> tuple[str, dict[str, str]]:
 def _with_scratch_folder(line: str, cwd: Path) -> tuple[str, str | None, list[str]]:
     """The line with `{trial_dir}` for its output folder, that folder, and notes.
 
-    A folder is moved only if `output_dir` can put it back for the real run.
+    A folder is moved only if `output_dir` can put it back for the real run, and if neither a later
+    job of the line nor a resuming one may need what it holds.
     """
     launches = list(_launches(line, cwd.resolve()))
     known = {  # Where an option stands that could name a file, and is known to name a folder.
@@ -148,7 +149,13 @@ def _with_scratch_folder(line: str, cwd: Path) -> tuple[str, str | None, list[st
     moved, notes = line, []
     for one in reversed(folders):
         moved = moved[: one.start(3)] + TRIAL_DIR + moved[one.end(3) :]
-    real = None if TRIAL_DIR in line else _real_folder({one[3] for one in folders}, moved)
+    first = min((one.start() for one in folders), default=len(line))
+    is_needed = any(
+        one.resumes_from_its_output or (one.starts_a_job and one.options[0].order > first)
+        for one in launches
+    )
+    stays = is_needed or TRIAL_DIR in line
+    real = None if stays else _real_folder({one[3] for one in folders}, moved)
     for one in (one for one in outputs if TRIAL_DIR not in one[3]):
         if one not in folders:
             notes.append(f"{one[1]} stays, as it may be a file. For a folder, write {TRIAL_DIR}.")

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ _NODES = ("nnodes", "num_machines", "num_nodes", "trainer.num_nodes")
 _DEEPSPEEDS_CHOOSERS = ("include", "i", "exclude", "e", "hostfile", "h")  # Of GPUs.
 _DEVICE_LISTS = re.compile(r"cuda_visible_devices|(device|gpu)(s|_ids?|_list)?")
 _COUNTS = re.compile(r"(gpus|n_?gpus?)=(-1|all|[2-9]|1\d)")
+_CHANGE_FOLDER = ("-C", "--chdir", "--directory")
 _SPAWNS = ("ray_num_workers", "multiprocessing_distributed")
 _OWN_DEVICES = re.compile(r"""\bdevices["']?\s*[=:]\s*(\[?\d+,\s*\d|[2-9]|1\d)""")
 _INLINE = re.compile(r"(?s)\s*\{.*(batch|accum)\w*\W?\s*:")
@@ -40,6 +42,8 @@ class Launch:
         self.options = stated_settings.in_command(words)
         plain = [o.value for o in self.options if o.key in ("", "m", "module", "standalone")]
         self.programs = {Path(word).name for word in plain}
+        for one in self._before_the_script() if self.programs & {"env", "uv"} else ():
+            self.folder = self._path(one) if one.written in _CHANGE_FOLDER else self.folder
         self.script, self.source = self._script(words)
         self.options = self._with_long_names(self.options)
         self.code = _NOT_CODE.sub("", self.source)
@@ -52,7 +56,9 @@ class Launch:
         self.settings: list[Setting] = []
         self.accelerate: list[Setting] = []  # From the launcher's own file.
         self._accelerate_problem = ""
-        self.launchers = self._launchers_options()
+        takes_options = self.programs & {"accelerate", "deepspeed"}
+        own = self._before_the_script() if takes_options else ()
+        self.launchers = [one for one in own if one.written.startswith("-")]  # Their own options.
         self._read_files()
         self.settings = stated_settings.without_nulls(self.settings) + [
             o for o in self.options if o.key
@@ -68,6 +74,18 @@ class Launch:
         packages = {o.value.partition(".")[0] for o in self.options if o.key in ("m", "module")}
         return bool((self.programs | packages) & set(row.programs.split()))
 
+    @property
+    def starts_a_job(self) -> bool:
+        """Whether it runs a script or a launcher, as `tee` or `echo` do not."""
+        return bool(self.script != self.folder or self.shell_script or self.programs & _LAUNCHERS)
+
+    @property
+    def resumes_from_its_output(self) -> bool:
+        """Whether it is told to resume, and not from which path."""
+        told = (one for one in self.settings if "resume" in re.split(r"[._]", one.key))
+        values = (one for one in told if one.value.lower() not in ("", "false", "none", "no", "0"))
+        return any(not os.path.exists(self._path(one)) for one in values)  # noqa: PTH110
+
     def machines(self) -> tuple[int | None, int]:
         """GPUs on each node, or None if a launcher or a shell script leaves them open, and nodes.
 
@@ -80,7 +98,7 @@ class Launch:
         if listed := sum(key.startswith("trainer.devices.") for key in known):
             known.setdefault("trainer.devices", str(listed))
         keys = (*_RANKS, "devices") if "litgpt" in self.programs else _RANKS
-        key = next((key for key in keys if key in known), "")
+        key = next((k for k in keys if k in known and (is_launched or k != "num_processes")), "")
         if not key and (count := self._chosen_otherwise()):
             return count, nodes
         text = known.get(key or "cuda_visible_devices", "") if key or is_launched else ""
@@ -170,13 +188,10 @@ class Launch:
             re.search(r",\s*\w", one.value) or re.fullmatch(r"(cuda:)?\d+", next(after, ""))
         )
 
-    def _launchers_options(self) -> list[Setting]:
-        """The options that Accelerate or DeepSpeed takes for itself: those before the script."""
-        before = itertools.takewhile(
+    def _before_the_script(self) -> Iterator[Setting]:
+        return itertools.takewhile(
             lambda o: not (o.value.endswith(".py") or o.key in ("m", "module")), self.options
         )
-        is_launched = self.programs & {"accelerate", "deepspeed"}
-        return [one for one in before if is_launched and one.written.startswith("-")]
 
     def _script(self, words: list[commands.Word]) -> tuple[Path, str]:
         names = [word.text for word in words if word.text.endswith(".py")]

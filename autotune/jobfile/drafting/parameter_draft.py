@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.jobfile import template
 from autotune.jobfile.drafting.frameworks import DEEPSPEED, IN_BATCHES, PLAIN, SPLITS, Key
 from autotune.jobfile.drafting.parameter_places import Places
 from autotune.jobfile.drafting.stated_settings import Setting, Unsure
@@ -31,6 +32,8 @@ class ParameterDraft:
         for name, value in today.values.items():
             if name not in _COUNTS:
                 self._add_option(name, value)
+        for name in set(template.PLACEHOLDER.findall(line)) & set(self.parameters):
+            raise Unsure(f"The command holds `{{{name}}}`, which that parameter would replace.")
         if "compile" in self.parameters:
             self.remarks.append(
                 "A trial with `compile` on can take minutes, since it compiles the model first."
