@@ -4,6 +4,7 @@ A secret is told by the name in front of it, or by its shape. In a command only 
 are replaced. Nothing that is run comes from here, except a line that asks the shell for them.
 """
 
+import json
 import os
 import re
 import shlex
@@ -18,8 +19,8 @@ HIDDEN = "[redacted]"
 
 # Names are matched in snake case. Behind these, any value is a secret.
 _SURE_NAME = re.compile(
-    r"(pass(word|wd|phrase)|secret|credentials?|webhook|cookie|dsn|_pwd?|_pat|^token|bearer"
-    r"|(^|db|sql|redis|smtp|proxy|user|admin)_?pass"
+    r"(pass(word|wd|phrase)|secret|credentials?|webhook|cookie|dsn|_pwd|(^|_)pw|_pat|^token|bearer"
+    r"|(^|db|ssh|sql|redis|smtp|proxy|user|admin)_?pass"
     r"|(api|access|secret|private|auth|bearer|refresh|license|account|encryption|hf|hub|huggingface"
     r"|wandb|comet|neptune|mlflow|tracking|openai|anthropic|kaggle|gh|github|gitlab|slack)"
     r"_?(key|token)"
@@ -50,6 +51,7 @@ _VALUE = r"""(?:(?P<mark>\\?["'])(?P<quoted>.*?)(?P=mark)|(?P<bare>[^\s"'`\\,;&|
 _JOINT = r"""\\?["']?(?::[-=]| ?[=:] ?)|[ \t]++(?:\.{2,}+|[|│┃])[ \t]++|[ \t]++(?!-)"""
 _NAMED = re.compile(rf"{_NAME}(?=(?P<joint>{_JOINT}){_VALUE})")
 _ASSIGNMENT = re.compile(r"([\w.+-]+)=(.*?)(?=,[\w.]+=|\Z)", re.DOTALL)
+_YAML_BLOCK = re.compile(r": +[|>][-+\d]*\s*\n *+([^\r\n]*)")  # With its first line.
 _LOGIN = re.compile(r"(?:-u|--user|--auth)=[\w@-]+:(?![$/])(.{4,})")
 _SHAPES = {
     "PASSWORD": r"://[^\s/:@]{0,256}:([^\s/]{1,1024})@",
@@ -104,7 +106,12 @@ def log_redactor(
     spellings = {
         form: ""
         for value in values
-        for form in (value, repr(value)[1:-1], quote(value, "", errors="replace"))
+        for form in (
+            value,
+            repr(value)[1:-1],
+            json.dumps(value)[1:-1],
+            quote(value, "", errors="replace"),
+        )
         if len(value) >= _SHORTEST_SECRET
     }
     return lambda text: _replace(
@@ -160,6 +167,7 @@ def is_in(text: str, by_name: bool) -> bool:
 
 def in_settings(text: str) -> set[str]:
     """The secrets in a settings file, or in a patch of one. There a value follows its own name."""
+    text = _YAML_BLOCK.sub(r": '\1'", text)
     named = (match for match in _NAMED.finditer(text) if match["joint"].strip())
     pairs = ((match["name"], match["quoted"] or match["bare"] or "") for match in named)
     found = {value for name, value in pairs if _is_secret(name, value)}
@@ -228,8 +236,11 @@ def _in_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 def _in_command(line: str, job_env: Mapping[str, str]) -> list[_Found]:
     words = list(commands.words(line))
-    befores = ["", *(word.text for word in words)]
-    by_word = [list(_in_word(a, word.text)) for a, word in zip(befores, words, strict=False)]
+    by_word, before = [], ""
+    for word in words:
+        by_word.append(list(_in_word(before, word.text)))
+        is_list = by_word[-1] and before.endswith("s")  # As in `--api-keys A B`.
+        before = before.lstrip("-") if is_list else word.text
     known = {one.value: one.name for secrets in by_word for one in secrets}
     known |= _in_variables({**os.environ, **job_env})
     # A password such as `postgres` may be another word of the command by chance.

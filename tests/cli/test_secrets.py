@@ -40,6 +40,8 @@ def words_of(line, **variables):
         ("--api_key @@", "abc"),
         ("--api-key=@@", "hunter2"),
         ("--pwd @@", "hunter2"),
+        ("--pw @@", "hunter2"),
+        ("SSHPASS=@@ python", "hunter2"),
         ("--db 'Server=x;Uid=a;Pwd=@@;'", "sunshine"),
         ("--apiKey \\\n  @@", "hunter2"),
         ("--token '@@'", "two words; $more"),
@@ -223,3 +225,15 @@ def test_an_error_shows_no_key(shell):
     shell.write("best.env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True\n")
     error = shell.run("run", "best.env", "--", f"WANDB_API_KEY={KEY}", code=4)
     assert f"WANDB_API_KEY={HIDDEN}`" in error
+
+
+def test_each_key_of_a_list_is_hidden():
+    line = "t --api-keys {} {} train.py --epochs 1234"
+    assert shown(line.format(KEY, OTHER_KEY), {}) == line.format(HIDDEN, HIDDEN)
+    assert shown("t --db_pass hunter2 train", {}) == f"t --db_pass {HIDDEN} train"
+
+
+def test_a_password_is_hidden_in_a_log_however_it_was_written():
+    password = 'Zq\\62"ä'
+    hide = log_redactor([], {}, {"SMTP_PASSWORD": password}, "db:\n  password: |\n    my winter\n")
+    assert hide(json.dumps([password, "my winter"])) == json.dumps([HIDDEN, HIDDEN])
