@@ -113,7 +113,9 @@ def _growth(
 ) -> Finding:
     message = f"Live memory grows by {format_size(rate_bytes)} per step"
     steps_left = None
-    if available_bytes:
+    if lifetimes.trace.failed_request_bytes and available_bytes == lifetimes.trace.available_bytes:
+        steps_left, message = 0, f"{message}, and the job has run out."
+    elif available_bytes:
         steps_left = max(available_bytes - lifetimes.peak_live_bytes, 0) // rate_bytes
         message += f", which fills the card in about {steps_left:,} more steps."
     else:

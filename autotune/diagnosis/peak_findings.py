@@ -88,9 +88,8 @@ def seen(trace: Trace, steps: Steps) -> Seen:
     save = (trace.saves is not None or None) and bool(trace.saves)
     evaluation, save = EVALUATION in phases or evaluation, SAVE in phases or save
     peaks = _training_peaks(steps)
-    spread = (
-        float(peaks.max() / max(np.median(peaks), 1) - 1) if len(peaks) >= _LEAST_STEPS else None
-    )
+    median_bytes = np.median(peaks) if len(peaks) >= _LEAST_STEPS else 0
+    spread = float(peaks.max() / median_bytes - 1) if median_bytes else None
 
     message = f"Seen: {trace.steps:,} step{'' if trace.steps == 1 else 's'}"
     if trace.steps_before:
@@ -107,7 +106,10 @@ def seen(trace: Trace, steps: Steps) -> Seen:
             "were live at its end are known."
         )
     if spread is not None:
-        message += f" The highest peak of a training step is {spread:.0%} above the median."
+        message += (
+            f" Apart from the first step and any growth, the highest peak of a training step is "
+            f"{spread:.0%} above the median."
+        )
     return Seen(trace.steps, evaluation, save, spread, bool(evaluation and save), message)
 
 

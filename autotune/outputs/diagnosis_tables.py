@@ -45,6 +45,6 @@ def _temporaries(result: Diagnosis) -> list[tuple[int, str]]:
     rows = []
     for (source, _), seen in sizes.items():
         label = "at most, " if min(seen) < max(seen) else ""
-        label += f"in {len(seen)} of {len(result.temporaries)} steps"
+        label += f"in {len(seen)} of {len(result.temporaries)} steps" if result.steps else "once"
         rows.append((max(seen), f"{label}, from {source}" if source else label))
     return sorted(rows, reverse=True)

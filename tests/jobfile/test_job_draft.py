@@ -184,7 +184,7 @@ def test_an_output_folder_that_only_a_settings_file_names_is_pointed_out(tmp_pat
 
 def test_a_scripts_own_words_are_not_taken_for_ours_or_a_launchers(init, tmp_path):
     assert init(["python t.py --num_processes 8"]).gpus == 1
-    with pytest.raises(BadInput, match="holds `{batch}`"):
+    with pytest.raises(BadInput, match="which that parameter would replace"):
         job_draft.draft(["t --batch-size 4 --name 'ba{batch}.pt'"], tmp_path, tmp_path, "speed")
 
 

@@ -113,7 +113,7 @@ def test_the_setting_that_a_snapshot_died_under_is_never_the_answer(search, trac
     result = search(text="space: {native: }\n")
     assert (result.baselines.default.outcome, result.best.config) == ("oom", EXPANDABLE)
     assert result.best.peak_reserved_bytes >= live_bytes + GIB
-    assert any("The rest of it may need more" in warning for warning in result.warnings)
+    assert any("each size is a lower bound" in warning for warning in result.warnings)
 
 
 def test_a_watchers_snapshot_serves_as_the_trace(search, trace):
@@ -130,7 +130,7 @@ def test_says_whether_it_saw_an_evaluation_and_a_save(search, trace):
     assert "no evaluation and no save, so the whole job may" in search().verdict.details[-1]
     trace.write_text(plain)
     state(trace, evaluations="5", saves="5")
-    assert "an evaluation and a save. The highest peak" in search().verdict.details[-1]
+    assert "an evaluation and a save. Apart from" in search().verdict.details[-1]
 
 
 def test_a_winner_that_shares_behind_a_wait_says_what_it_assumes(search):
