@@ -12,11 +12,12 @@ from autotune.units import format_size
 _JUDGED_CHARACTERS = 1 << 20
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """Replaces `path` in one step. On a failure, such as a full disk, the old file stays."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        partial.touch(mode)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()

@@ -1,6 +1,7 @@
 """Gives `autotune run` a command with every value of a result, or refuses to apply a part of it."""
 
 import contextlib
+import os
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
@@ -43,12 +44,13 @@ def for_command(
             f"{', '.join(f'{{{name}}}' for name in missing)} in the command."
         )
     _check_patched(command, Path.cwd(), needs)
-    if parameters and not parameters.keys() & used and (missing or needs == Needs()):
+    if parameters and not parameters.keys() & used:
         say(
             f"This setting was found for {_listed(parameters)}. A {{name}} in the command gets "
             "its value."
         )
-        return command, {}  # Its variables alone would be a part of the result.
+        if missing or needs == Needs():
+            return command, {}  # Its variables alone would be a part of the result.
     return template.fill(command, parameters), needs.env
 
 
@@ -56,7 +58,8 @@ def for_own_job(result: SearchResult) -> tuple[list[str], dict[str, str], Path]:
     """The job's command, variables and folder. They come from its file, since secrets do."""
     assert result.apply is not None
     job = jobfile.load(job_file_of(result, "Give a command after `--`."))
-    job = job.at(job.point_with(result.apply.parameters))
+    point = job.point_with(result.apply.parameters)
+    today, job = job.at(job.grid.today).real_files, job.at(point)
     if not (command := job.real_command):
         raise BadInput(f"{job.path} has no `command`. Give one after `--`.")
     if OUTPUT_PLACEHOLDER in repr((command, job.real_env)):
@@ -64,6 +67,10 @@ def for_own_job(result: SearchResult) -> tuple[list[str], dict[str, str], Path]:
             f"{job.path}: {{trial_dir}} needs `output_dir`, with no variable that is unset."
         )
     _check_patched(command, job.folder, result.apply.needs)
+    for name, entries in job.real_files.items():  # The job file may have gained some since.
+        changed = {key: text for key, text in entries.items() if text != today[name].get(key)}
+        if not all(job.originals[name].holds(*entry) for entry in changed.items()):
+            raise BadInput(f"{job.path}: for this result, {name} must have {_listed(changed)}.")
     if shown(job.command_line, job.env) != result.command:
         say(f"Warning: the command in {job.path} has changed since the search.")
     say(f"Running the command of {job.path}, in that file's folder.")
@@ -89,8 +96,10 @@ def _check_patched(command: str | list[str], start: Path, needs: Needs) -> None:
 
 def _root(path: Path, name: str, needs: Needs) -> str:
     """Where the patch applies. That may lie above the job's folder, and the project may move."""
-    real = str(path.resolve())
-    return real.removesuffix(f"/{name}") if real.endswith(f"/{name}") else needs.folder
+    ways = (
+        one for one in (os.path.normpath(path), str(path.resolve())) if one.endswith(f"/{name}")
+    )
+    return next((one.removesuffix(f"/{name}") for one in ways), needs.folder)
 
 
 def _named(name: str, command: str | list[str], start: Path, needs: Needs) -> list[Path]:

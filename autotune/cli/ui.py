@@ -15,16 +15,19 @@ def ui(
     """Browse your searches in MLflow, on this machine only."""
     from autotune.model.result import Tracking
     from autotune.outputs.mlflow import DATABASE, database, link, ui
-    from autotune.search.store.folder import DEFAULT_ROOT, RESULT, RunFolder
+    from autotune.search.store.folder import DEFAULT_ROOT, RESULT, RunFolder, moved_along
 
     folder = folder or DEFAULT_ROOT
     path, where = folder / DATABASE, Tracking()
     if (folder / RESULT).exists():
-        where = RunFolder(folder).result().mlflow
+        result = RunFolder(folder).result()
+        where = result.mlflow
         if where.tracking_uri.startswith("http"):
             print(f"This search is on a server: {link(where.tracking_uri, where)}")
             return
         # The folder may have been moved alone, or with the others that share its database.
-        places = (path, database.path_of(where.tracking_uri), folder.resolve().parent / DATABASE)
-        path = next((place for place in places if place and place.exists()), path)
+        stored = str(database.path_of(where.tracking_uri) or path)
+        along = Path(moved_along(stored, result.run_folder, folder.absolute()))
+        places = (path, along, folder.resolve().parent / DATABASE)
+        path = next((place for place in places if place.exists()), path)
     ui.serve(path, port, where)

@@ -172,8 +172,6 @@ class Apply(BaseModel):
     patch: str | None = None  # Its file in the run folder, if a settings file changes.
     patch_text: str = Field(default="", exclude=True)  # It may hold a secret of such a file.
     commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
-    # A line with every value of the job's `env`, where some are not to be stored.
-    whole_command: str | None = Field(default=None, exclude=True)
 
 
 class TriedPoint(Judged):

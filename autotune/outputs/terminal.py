@@ -57,7 +57,7 @@ def show(result: SearchResult) -> None:
 
 def _say_next(console: Terminal, result: SearchResult) -> None:
     if result.apply and result.verdict.kind != "keep":
-        line = result.apply.whole_command or result.apply.commands[0]
+        line = result.apply.commands[0]
         console.as_it_is(wrapping.command(f"Next:   {line}", console.file), style="bold")
 
 

@@ -1,7 +1,7 @@
 """A whole search, from a job to its run folder."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +10,7 @@ from autotune.errors import BadInput, JobBroken
 from autotune.files import write_atomic
 from autotune.jobfile import Job
 from autotune.model.journal import Concluded, Follower
-from autotune.model.result import SearchResult, Tracking
+from autotune.model.result import Apply, SearchResult, Tracking
 from autotune.outputs import export
 from autotune.outputs import mlflow as tracking
 from autotune.outputs.mlflow.follower import MlflowFollower
@@ -18,6 +18,7 @@ from autotune.outputs.progress import ProgressLines
 from autotune.outputs.report import ReportFollower
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 from autotune.search import spilling
+from autotune.search.explain.applying import patch_mode
 from autotune.search.explain.summary import summarise
 from autotune.search.findings import Findings
 from autotune.search.propose.next_runs import NextRuns
@@ -124,6 +125,7 @@ def run_search(
             with Session(job, folder, journal, make_cluster, say, is_remote) as session:
                 result, seen = _search(session, mode, trace)
             result.mlflow = Tracking(tracking_uri=tracking.without_password(uri))
+            _write_exports(job, folder, result, say)
             _publish(folder, journal, result, seen)
             return result
 
@@ -146,21 +148,35 @@ def _search(session: Session, mode: Mode, trace: Trace | None) -> tuple[SearchRe
     return summarise(findings)
 
 
+def _write_exports(job: Job, folder: RunFolder, result: SearchResult, say: Say) -> None:
+    """Replaces the exports and the patch. An export that the user has edited is set aside."""
+    written: dict[str, str] = {}
+    with suppress(BadInput):
+        written = _exports(folder.result().apply)
+    texts = _exports(result.apply)
+    for name in (name for name in written if (folder.path / name).is_file()):
+        if (folder.path / name).read_text(errors="replace") not in (written[name], texts.get(name)):
+            say(f"The earlier {name} had other lines, so it is kept in {folder.set_aside([name])}.")
+    for name in {*EXPORTS.values(), PATCH} - texts.keys():
+        (folder.path / name).unlink(missing_ok=True)
+    for name, text in texts.items():
+        write_atomic(folder.path / name, text)
+    if result.apply and result.apply.patch:
+        write_atomic(folder.path / PATCH, result.apply.patch_text, patch_mode(job))
+
+
+def _exports(apply: Apply | None) -> dict[str, str]:
+    return {
+        name: export.render(apply.variables, form, apply.parameters, apply.needs)
+        for form, name in EXPORTS.items()
+        if apply
+    }
+
+
 def _publish(
     folder: RunFolder, journal: Journal, result: SearchResult, seen: Sequence[Trace]
 ) -> None:
-    """Writes the exports and result.json, once, and then lets each follower finish."""
-    for form, name in EXPORTS.items():
-        if result.apply:
-            text = export.render(
-                result.apply.variables, form, result.apply.parameters, result.apply.needs
-            )
-            write_atomic(folder.path / name, text)
-        else:
-            (folder.path / name).unlink(missing_ok=True)
-    (folder.path / PATCH).unlink(missing_ok=True)
-    if result.apply and result.apply.patch:
-        write_atomic(folder.path / PATCH, result.apply.patch_text)
+    """Writes result.json, once, and then lets each follower finish."""
     for follower in journal.followers:
         follower.annotate(result)
     folder.write(RESULT, result.model_dump())

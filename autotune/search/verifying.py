@@ -41,6 +41,7 @@ from autotune.search.store.journal import Journal
 from autotune.search.todays_setting import TodaysSetting
 from autotune.traces import Trace
 from autotune.trials.ray.cluster import Cluster
+from autotune.trials.secrets import shown
 
 _ROUNDS = 2
 
@@ -249,7 +250,9 @@ def _by_replay(job: Job, exported: TodaysSetting, pair: Pair, result: SearchResu
     measured_with = result.torch_version if result.evidence == "measured" else None
     searched_with = measured_with or result.installed_torch or installed
     newer = _newer_torch(installed, trace.stated_torch or searched_with)
-    doubts = newer, "Cannot compare speed: only the job's trace was replayed."
+    is_edited = result.command not in (None, shown(job.command_line, job.env))
+    edited = is_edited and "The command has changed since the search, and its trace may be older."
+    doubts = newer, edited, "Cannot compare speed: only the job's trace was replayed."
     return _Found(
         *_predict(job, trace, exported, pair),
         remarks=[Remark("unchecked", text) for text in doubts if text],

@@ -192,10 +192,9 @@ def test_verify_fails_on_a_regression(searched, shell):
     assert "rose" in shell.run("verify", searched.out, "--job", "demo.yaml", code=4)
 
 
-def test_ui_serves_a_moved_folder_on_loopback_and_ends_on_a_signal(searched, tmp_path):
+def test_ui_serves_a_copied_folder_on_loopback_and_ends_on_a_signal(searched, tmp_path):
     port, moved = server_port(), shutil.copytree(searched.out.parent, tmp_path / "moved") / "demo"
     text = (moved / "result.json").read_text()
-    (moved / "result.json").write_text(text.replace("autotune-runs/mlflow.db", "gone/mlflow.db"))
     with searched.start("ui", moved, "--port", port) as process:
         try:
             report = f"runs/{json.loads(text)['mlflow']['run_id']}/artifacts/report.html"
@@ -203,6 +202,7 @@ def test_ui_serves_a_moved_folder_on_loopback_and_ends_on_a_signal(searched, tmp
             assert answers(f"http://127.0.0.1:{port}")
             root = psutil.Process(process.pid)
             family = [root, *root.children(recursive=True)]
+            assert f"{moved.parent}/mlflow.db" in str(family[1].environ())
             sockets = [found for member in family for found in member.net_connections()]
             assert {s.laddr for s in sockets if s.status == "LISTEN"} == {("127.0.0.1", port)}
             assert "Try another --port" in searched.run("ui", "--port", port, code=2)

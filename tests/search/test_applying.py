@@ -297,3 +297,36 @@ def test_verify_fails_on_an_unseeded_job_that_has_doubled(search, trace, tmp_pat
     folder = RunFolder(tmp_path / "run")
     folder.write("result.json", result.model_dump() | {"seeded": False})
     assert "rose" in verify(folder, cluster=Simulated(trace, doubled)).regressions[0]
+
+
+def searched_again(trace, job):
+    Path("job.yaml").write_text(job)
+    return run_search(jobfile.load("job.yaml"), Path("run"), cluster=cpu(trace), followers=())
+
+
+def test_a_private_settings_file_and_its_patch_stay_private(result, trace):
+    Path("sft.yaml").chmod(0o600)
+    line = searched_again(trace, JOB).apply.commands[0]
+    subprocess.run(["bash", "-c", f"umask 022; {line}"], check=True)
+    assert "batch: 8" in Path("sft.yaml").read_text()
+    assert {Path(one).stat().st_mode & 0o777 for one in ("sft.yaml", "run/best.patch")} == {0o600}
+
+
+def test_a_value_that_shares_a_variable_with_a_secret_is_not_lost(result, trace, autotune_run):
+    job = JOB.replace("echo {accumulate}", "echo $ARGS").replace(" MODE: a-long-value", " @")
+    found = searched_again(trace, job.replace("@", 'ARGS: "{accumulate} --token=hunter2"'))
+    (line,) = found.apply.commands
+    assert subprocess.check_output(["bash", "-c", line]).startswith(b"1 --token=hunter2")
+    with pytest.raises(BadInput, match="also changes accumulate=1"):
+        autotune_run("run", "echo", "{other}")
+
+
+def test_a_value_that_has_moved_into_a_file_must_be_there(result, autotune_run):
+    subprocess.run(["git", "apply", "run/best.patch"], check=True)
+    Path("more.yaml").write_text("other: 8\n")
+    moved = JOB.replace(" {other};", ";").replace(
+        "files: {", 'files: {more.yaml: {other: "{other}"}, '
+    )
+    Path("job.yaml").write_text(moved)
+    with pytest.raises(BadInput, match=r"more\.yaml must have other=2"):
+        autotune_run("run")

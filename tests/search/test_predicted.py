@@ -12,6 +12,8 @@ from autotune import configs, replay, traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.errors import BadInput, JobBroken
 from autotune.outputs.mlflow import choose_uri
+from autotune.search.store.folder import RunFolder
+from autotune.search.verifying import verify
 
 GIB = 1024 * MIB
 FORMATS = Path(__file__).parents[1] / "data/formats"
@@ -166,10 +168,9 @@ def test_the_next_line_can_be_pasted(search, trace, tmp_path, monkeypatch):
         assert printed == "4096\ngpt2-medium gpt2-medium out\n"
 
 
-def test_a_long_value_of_env_is_shown_but_not_stored(search, tmp_path):
+def test_a_long_value_of_env_is_neither_shown_nor_stored(search, tmp_path):
     text = "command: printenv MINE\ntrace: trace.csv\nenv: {MINE: correct-horse}\n"
     apply = search(text=text).apply
-    assert subprocess.check_output(["bash", "-c", apply.whole_command]) == b"correct-horse\n"
     assert "correct-horse" not in (tmp_path / "run/result.json").read_text()
     (line,) = apply.commands
     assert subprocess.check_output(["bash", "-c", line]) == b"correct-horse\n"
@@ -241,3 +242,30 @@ def test_replay_alone_does_not_give_up_recomputing_on_demand(search, trace, page
 def test_an_mlflow_address_needs_its_scheme(tmp_path, address):
     with pytest.raises(BadInput, match="must start with its scheme"):
         choose_uri(address, tmp_path)
+
+
+def test_the_next_line_reads_the_output_folders_variable_at_the_start(search, monkeypatch):
+    monkeypatch.setenv("JOB", "1")
+    text = "command: echo {trial_dir}\ntrace: trace.csv\noutput_dir: runs/$JOB\n"
+    line = search(text=text).apply.commands[0]
+    monkeypatch.setenv("JOB", "2")
+    assert subprocess.check_output(["bash", "-c", line]) == b"runs/2\n"
+
+
+def test_an_edited_export_outlives_the_next_search(search, tmp_path):
+    for _ in range(2):
+        search()
+    export = tmp_path / "run/best.env"
+    export.write_text((written := export.read_text()) + "# Mine\n")
+    search()
+    assert export.read_text() == written
+    (kept,) = tmp_path.glob("run/earlier-*/*")
+    assert kept.read_text().endswith("# Mine\n")
+
+
+def test_verify_says_when_the_command_may_have_outgrown_its_trace(search, tmp_path):
+    search(text="command: python train.py --batch 2\ntrace: trace.csv\n")
+    job, folder = tmp_path / "job.yaml", RunFolder(tmp_path / "run")
+    assert "command has changed" not in verify(folder).unchecked
+    job.write_text(job.read_text().replace("--batch 2", "--batch 64"))
+    assert "command has changed" in verify(folder).unchecked

@@ -1,6 +1,8 @@
 """The export, the patch of the job's settings files, and the lines that run the job with both."""
 
+import functools
 import itertools
+import operator
 import os
 import re
 import shlex
@@ -37,15 +39,10 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
     if job.allocator_env is None:
         variables = {FORMAT_VARIABLE: variables[FORMAT_VARIABLE]}  # No allocator was searched.
     root = Path(os.path.commonpath([job.folder, *(f.path for f in job.originals.values())]))
-    changes = _patch(picked, root)
-    here, start = Path.cwd(), ""
-    if changes:
-        git = "git apply" if root == here else f"git -C {_short(root, here)} apply"
-        file = _short(folder / PATCH, root)  # A restart finds it applied already.
-        start = f"{{ {git} {file} 2>/dev/null || {git} -R --check {file}; }} && "
+    changes, needs = _patch(picked, root), _needs(job, point, root)
+    start = _patching(job, root, folder) if changes else ""
     lines = [start + line for line in _commands(picked, folder)]
-    is_private, needs = _has_private_variable(picked), _needs(job, point, root)
-    own = f"{start}autotune run {_short(folder, here)}"
+    own = f"{start}autotune run {_short(folder, Path.cwd())}"
     if needs.command and needs.files:  # `autotune run` refuses a command with no placeholder.
         lines[-1] = own
     return Apply(
@@ -54,9 +51,14 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
         needs=needs,
         patch=PATCH if changes else None,
         patch_text=changes,
-        commands=[own] if is_private else lines,
-        whole_command=lines[0] if is_private else None,
+        commands=[own] if _needs_its_job_file(job, point) else lines,
     )
+
+
+def patch_mode(job: Job) -> int:
+    """The permissions that all of the job's settings files give."""
+    modes = (file.path.stat().st_mode for file in job.originals.values() if file.path.exists())
+    return functools.reduce(operator.and_, modes, 0o666)
 
 
 def warnings(job: Job, applied: Apply | None) -> Iterator[str]:
@@ -79,6 +81,15 @@ def _patch(picked: Job, root: Path) -> str:
     return min(texts, key=lambda text: len(in_settings(text)))
 
 
+def _patching(job: Job, root: Path, folder: Path) -> str:
+    """The start of a line that applies the patch, unless a restart finds it applied already."""
+    git = "git apply" if root == Path.cwd() else f"git -C {_short(root, Path.cwd())} apply"
+    file, hidden = _short(folder / PATCH, root), ~patch_mode(job) & 0o044
+    first = f"{git} {file} 2>/dev/null"
+    first = f"(umask {hidden | 0o022:03o}; {first})" if hidden else first  # Git makes files anew.
+    return f"{{ {first} || {git} -R --check {file}; }} && "
+
+
 def _needs(job: Job, point: Parameters, root: Path) -> Needs:
     picked, today = job.at(point), job.at(job.grid.today)
     env = {
@@ -99,16 +110,20 @@ def _needs(job: Job, point: Parameters, root: Path) -> Needs:
         for name, file in job.originals.items()
     }
     travelling = names("", {name: job.env[name] for name in env}, job.real_files)
-    in_command = sorted((job.changed(point) & names(job.command or "", {}, {})) - travelling)
+    in_command = sorted((job.changed(point) & names(job.command or "", job.env, {})) - travelling)
     return Needs(command=in_command, env=env, files=files, folder=str(root) if files else "")
 
 
-def _has_private_variable(picked: Job) -> bool:
-    """Whether `env` has a long value, which may be a secret whatever its name."""
-    command = picked.real_command or ""
-    line = " ".join(command) if isinstance(command, list) else command
-    return any(
-        len(value) >= LONG_VALUE and value == picked.env[name] and value not in line
+def _needs_its_job_file(job: Job, point: Parameters) -> bool:
+    """Whether a line of its own would show a secret, lose a value or freeze a variable.
+
+    A long value under `env` may be a secret, whatever its name.
+    """
+    picked = job.at(point)
+    line = picked.command_line or ""
+    return "$" in (job.output_dir or "") or any(
+        (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
+        or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
         for name, value in picked.real_env.items()
     )
 

@@ -5,7 +5,7 @@ import fcntl
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -74,12 +74,12 @@ class RunFolder:
     def has_ours(self) -> list[str]:
         return [name for name in _OURS if os.path.lexists(self.path / name)]
 
-    def set_aside(self) -> Path:
-        """Moves the search to a subfolder, the manifest last, so a broken move can go on."""
-        names = (self.path / f"earlier-{number}" for number in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
+    def set_aside(self, names: Sequence[str] = ()) -> Path:
+        """Moves these files or the search away, the manifest last, so a broken move can go on."""
+        places = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(path for path in places if not path.exists())
         aside.mkdir()
-        for name in self.has_ours():
+        for name in names or self.has_ours():
             (self.path / name).rename(aside / name)
         return aside
 
@@ -114,7 +114,7 @@ class RunFolder:
         if content is None:
             raise BadInput(f"{self.path} holds no finished search: it has no {RESULT}.")
         result = self.parse(RESULT, SearchResult, content)
-        result.job_file = _moved_along(result.job_file, result.run_folder, self.path)
+        result.job_file = moved_along(result.job_file, result.run_folder, self.path)
         return result
 
     def _damaged(self, name: str, cause: str) -> Damaged:
@@ -134,7 +134,7 @@ def job_file_of(result: SearchResult, way_out: str) -> Path:
     return path
 
 
-def _moved_along(file: str, old_folder: str, folder: Path) -> str:
+def moved_along(file: str, old_folder: str, folder: Path) -> str:
     """Where a file lies now, if a folder above both it and `old_folder` was copied or moved."""
     old, now = (Path(os.path.normpath(one)) for one in (old_folder, folder))
     for old_root, root in zip([old, *old.parents], [now, *now.parents], strict=False):
