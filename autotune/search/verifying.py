@@ -250,7 +250,8 @@ def _by_replay(job: Job, exported: TodaysSetting, pair: Pair, result: SearchResu
     measured_with = result.torch_version if result.evidence == "measured" else None
     searched_with = measured_with or result.installed_torch or installed
     newer = _newer_torch(installed, trace.stated_torch or searched_with)
-    is_edited = result.command not in (None, shown(job.command_line, job.env))
+    command = shown(job.at(job.grid.today).command_line, job.env)
+    is_edited = result.command not in (None, command)
     edited = is_edited and "The command has changed since the search, and its trace may be older."
     doubts = newer, edited, "Cannot compare speed: only the job's trace was replayed."
     return _Found(

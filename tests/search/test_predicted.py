@@ -264,7 +264,8 @@ def test_an_edited_export_outlives_the_next_search(search, tmp_path):
 
 
 def test_verify_says_when_the_command_may_have_outgrown_its_trace(search, tmp_path):
-    search(text="command: python train.py --batch 2\ntrace: trace.csv\n")
+    parameters = "parameters: {w: [1, 2]}\nsamples_per_step: 2\n"
+    search(text="command: python train.py --batch 2 -w {w}\ntrace: trace.csv\n" + parameters)
     job, folder = tmp_path / "job.yaml", RunFolder(tmp_path / "run")
     assert "command has changed" not in verify(folder).unchecked
     job.write_text(job.read_text().replace("--batch 2", "--batch 64"))
