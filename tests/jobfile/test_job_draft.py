@@ -188,7 +188,9 @@ def test_a_scripts_own_words_are_not_taken_for_ours_or_a_launchers(init, tmp_pat
         job_draft.draft(["t --batch-size 4 --name 'ba{batch}.pt'"], tmp_path, tmp_path, "speed")
 
 
-@pytest.mark.parametrize("start", ["env -C sub", "uv run --directory=sub", "cd sub &&"])
+@pytest.mark.parametrize(
+    "start", ["env -C sub", "uv run --directory=sub", "cd sub && (cd .. && true) &&"]
+)
 def test_settings_are_read_in_the_folder_where_the_script_starts(init, tmp_path, start):
     (tmp_path / "sub").mkdir()
     (tmp_path / "c.yaml").write_text("batch_size: 4\n")
