@@ -89,8 +89,8 @@ def _check_patched(command: str | list[str], start: Path, needs: Needs) -> None:
                 short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
                 raise BadInput(
                     f"The result's patch has not been applied: {short} must have {_listed(wrong)}. "
-                    f"Run `git apply RUN_FOLDER/best.patch` in {_root(path, name, needs)}, or make "
-                    "that edit."
+                    f"Run `patch --binary -p1 < RUN_FOLDER/best.patch` in "
+                    f"{_root(path, name, needs)}, or make that edit."
                 )
 
 

@@ -306,10 +306,14 @@ def searched_again(trace, job):
 
 def test_a_private_settings_file_and_its_patch_stay_private(result, trace):
     Path("sft.yaml").chmod(0o600)
-    line = searched_again(trace, JOB).apply.commands[0]
+    Path("shared.yaml").write_text("other: 8\n")
+    Path("shared.yaml").chmod(0o664)
+    job = JOB.replace("files: {", 'files: {shared.yaml: {other: "{other}"}, ')
+    line = searched_again(trace, job).apply.commands[0]
     subprocess.run(["bash", "-c", f"umask 022; {line}"], check=True)
     assert "batch: 8" in Path("sft.yaml").read_text()
-    assert {Path(one).stat().st_mode & 0o777 for one in ("sft.yaml", "run/best.patch")} == {0o600}
+    modes = [Path(one).stat().st_mode for one in ("sft.yaml", "run/best.patch", "shared.yaml")]
+    assert [mode & 0o777 for mode in modes] == [0o600, 0o600, 0o664]
 
 
 def test_a_value_that_shares_a_variable_with_a_secret_is_not_lost(result, trace, autotune_run):

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import shlex
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -57,8 +58,7 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
 
 def patch_mode(job: Job) -> int:
     """The permissions that all of the job's settings files give."""
-    modes = (file.path.stat().st_mode for file in job.originals.values() if file.path.exists())
-    return functools.reduce(operator.and_, modes, 0o666)
+    return functools.reduce(operator.and_, _modes(job).values(), 0o666)
 
 
 def warnings(job: Job, applied: Apply | None) -> Iterator[str]:
@@ -84,10 +84,17 @@ def _patch(picked: Job, root: Path) -> str:
 def _patching(job: Job, root: Path, folder: Path) -> str:
     """The start of a line that applies the patch, unless a restart finds it applied already."""
     git = "git apply" if root == Path.cwd() else f"git -C {_short(root, Path.cwd())} apply"
-    file, hidden = _short(folder / PATCH, root), ~patch_mode(job) & 0o044
+    file = _short(folder / PATCH, root)
     first = f"{git} {file} 2>/dev/null"
-    first = f"(umask {hidden | 0o022:03o}; {first})" if hidden else first  # Git makes files anew.
+    if ~patch_mode(job) & 0o044:  # Git makes the files anew, and would let anyone read them.
+        modes = (f"chmod {mode:o} {_short(at, Path.cwd())}" for at, mode in _modes(job).items())
+        first = f"(umask 077; {' && '.join((first, *modes))})"
     return f"{{ {first} || {git} -R --check {file}; }} && "
+
+
+def _modes(job: Job) -> dict[Path, int]:
+    paths = (file.path for file in job.originals.values())
+    return {path: stat.S_IMODE(path.stat().st_mode) for path in paths if path.exists()}
 
 
 def _needs(job: Job, point: Parameters, root: Path) -> Needs:
