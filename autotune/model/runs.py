@@ -71,6 +71,13 @@ class Inspection(BaseModel):
     unseen: str = ""  # What the inspection could not see, as a sentence.
 
 
+class GradientNotes(BaseModel):
+    """What reached an optimizer's first updates."""
+
+    sizes: list[float] = []  # Of a few tensors, before clipping.
+    kept_share: float = 1.0  # Of the passes' gradients, what the job did not remove between them.
+
+
 class LoopLimit(NamedTuple):
     """What ends one of the job's loops, as it stood after a trial's last step."""
 
@@ -127,8 +134,7 @@ class RankResult(BaseModel):
     loader_workers: int | None = None  # Of the DataLoader that it waited for longest.
     loader_pins: bool | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
-    gradient_sizes: list[float] = []  # Of a few tensors in the first updates, before clipping.
-    cleared_share: float = 0.0  # Of their passes' gradients, what it removed between the passes.
+    gradients: list[GradientNotes] = []  # Of each optimizer.
     ignores_loss_scale: bool = False  # Its updates would be the same with a larger loss.
     learning_rates: list[list[float]] = []  # For each step, those of the optimizer's groups.
     mean_rates_ahead: list[float] = []  # Over 2, 4, 8, ... times the steps, by torch's scheduler.

@@ -52,12 +52,12 @@ def reports():
     [("plain", 4), ("zero_grad", 1), ("cleared by hand", 1), ("halved", 1.875), ("overflow", 4)],
 )
 def test_what_a_job_removes_between_four_passes_is_counted(reports, case, passes_kept):
-    assert reports[case]["cleared_share"] == 1 - passes_kept / 4
+    assert reports[case]["gradients"][0]["kept_share"] == passes_kept / 4
 
 
 def test_sizes_are_those_that_reach_three_updates(reports):
-    assert reports["plain"]["gradient_sizes"] == [3 * 4 * 4]
-    assert reports["seeded with a scale"]["gradient_sizes"] == [3 * 4]
+    assert reports["plain"]["gradients"][0]["sizes"] == [3 * 4 * 4]
+    assert reports["seeded with a scale"]["gradients"][0]["sizes"] == [3 * 4]
 
 
 def test_only_adam_without_decay_ignores_the_scale_of_the_loss(reports):

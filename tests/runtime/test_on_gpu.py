@@ -234,4 +234,4 @@ while True:
     [rank] = ranks_of(run_script(tmp_path, script, gpus=1, steps=4))
     assert rank.learning_rates == [[1], [1], [0.5], [0.5]]
     assert rank.mean_rates_ahead[:2] == [0.5, 0.375]
-    assert rank.gradient_sizes == [4 * (2 + 3 + 4)]
+    assert rank.gradients[0].sizes == [4 * (2 + 3 + 4)]

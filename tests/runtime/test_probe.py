@@ -210,5 +210,5 @@ model.fit(torch.ones(99, 8), torch.ones(99, 1), batch_size=2, steps_per_epoch=40
     [rank] = ranks_of(run_script(tmp_path, script, steps=3))
     assert (rank.passes_per_step, rank.rows_per_step[1:]) == ([3, 3, 3], [6, 6])
     assert rank.learning_rates == [[0.5], [0.25], [0.25]] and rank.ignores_loss_scale
-    assert rank.cleared_share == 0
+    assert rank.gradients[0].kept_share == 1
     assert (8, 40, False) in rank.loop_limits.values()

@@ -8,10 +8,11 @@ from trial_jobs import PYTHON
 from autotune.errors import BadInput
 
 
-def test_a_batch_that_the_script_overrides_is_named(search_of):
-    with pytest.raises(BadInput, match="`batch` did not take effect"):
+@pytest.mark.parametrize(("passes", "named"), [("int(value)", "`batch`"), ("4", "`accumulate`")])
+def test_a_batch_that_the_script_overrides_is_named(search_of, passes, named):
+    with pytest.raises(BadInput, match=f"{named} did not take effect"):
         search_of(
-            "step(0.003 * int(value), batch=2, passes=int(value))",
+            f"step(0.003 * int(value), batch=2, passes={passes})",
             None,
             command=f"{PYTHON} train.py {{accumulate}} {{batch}}",
             parameters={"batch": [2, 8], "accumulate": "8 / batch"},

@@ -85,6 +85,20 @@ def test_the_pick_runs_under_the_setting_that_its_trace_favours(search, tmp_path
     assert bool(result.best.time_ratio) == (trials == 15)  # Spare runs time it, too.
 
 
+def test_in_the_usual_space_a_new_pick_gets_one_round_of_turns(search, tmp_path):
+    def without_the_tie(spec, result):
+        if "large_segment_size_mb" in spec.config:
+            fail(result, "crashed")
+
+    text = f"{JOB}space: default\nmin_gain: 0.02%\nmemory_limit: 24GiB\nbudget: {{replays: 30}}\n"
+    result = search(Neox(tmp_path, change=without_the_tie), text)
+    rounds = [run for run in result.trials if run.in_turn]
+    assert (result.verdict.kind, chosen(result)) == ("bundled", (8, False))
+    assert [run.parameters for run in rounds] == [result.best.parameters] * 2
+    assert result.best.config in rounds[0].in_turn
+    assert result.best.time_ratio.low < 1 < result.best.time_ratio.high
+
+
 @pytest.mark.parametrize(("limit", "is_enough"), [("24GiB", True), ("20186MiB", False)])
 def test_a_speed_up_that_needs_no_allocator_of_ours_says_so(search, tmp_path, limit, is_enough):
     result = search(Neox(tmp_path), f"{JOB}{SPACE}min_gain: 0.02%\nmemory_limit: {limit}\n")

@@ -101,6 +101,7 @@ AVERAGE = "[weight.grad.mul_(batch / 16) for weight in model.parameters()]"
     ("optimizer", "backward", "before_update", "said"),
     [
         ("SGD(weights, 1e-3)", UNDIVIDED, f"{AVERAGE}; {CLIP}", ""),
+        ("SGD(weights, 1e-3)", DIVIDED, AVERAGE, "gradient is 8 times"),
         ("AdamW(weights)", UNDIVIDED, "pass", ""),
         ("AdamW(weights)", UNDIVIDED, CLIP, "summed loss"),
         ("AdamW(weights)", f"{DIVIDED}; {CLIP}", "pass", "clears, clips or scales"),
@@ -117,6 +118,16 @@ def test_other_gradients_keep_the_batch_if_they_change_the_updates(
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
     assert result.best.parameters == {"v": 2 if said else 16}
     assert said in result.verdict.details[-1]
+
+
+def test_a_second_optimizers_gradients_count_too(search_of):
+    job = """batch = int(value)
+    if not n: first, second = (torch.optim.AdamW([weight]) for weight in model.parameters())
+    for _ in range(16 // batch):
+        second.zero_grad(); (model(torch.ones(batch, 8)).mean() * batch / 16).backward()
+    first.step(); second.step(); first.zero_grad()"""
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert "and 12% of today's" in result.verdict.details[-1]
 
 
 def test_a_loss_that_follows_an_ignored_parameter_names_that_parameter(search_of):

@@ -11,20 +11,16 @@ from autotune.runtime.clock import key_of, weights_of
 from autotune.runtime.patching import call_around, call_before
 from autotune.runtime.probe.host_copies import HostCopies
 
-_UPDATES, _TENSORS, _ELEMENTS = 3, 8, 128
+_OPTIMIZERS, _UPDATES, _TENSORS, _ELEMENTS = 4, 3, 8, 128
 _CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 
 
 class Gradients:
-    """Follows a few weights of the job's first optimizer, through the updates after its first."""
+    """Follows the job's first few optimizers, and notes whether the loss's scale matters."""
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._copies = torch, HostCopies(torch)
-        self._optimizer_key: int | None = None
-        self._weights: list[Any] = []  # Weak references.
-        self._by_update: list[list[Any]] = []
-        self._around_passes: list[list[Any]] = [[]]  # For each update, before and after each.
-        self._unclipped: list[Any] = []
+        self._followed: dict[int, _Followed] = {}
         self._scale_matters = False
         for name in _CLIPS:
             for module in (torch.nn.utils, torch.nn.utils.clip_grad):
@@ -34,43 +30,61 @@ class Gradients:
 
     def see_edge_of_pass(self) -> None:
         """Call it before and after each backward pass."""
-        if self._weights:
-            self._around_passes[-1].append(self._copied())
+        for one in self._open():
+            one.around_passes[-1].append(one.copied())
+            one.unclipped = []
 
     def see_update(self, optimizer: Any) -> None:
-        if optimizer is None or len(self._by_update) == _UPDATES:
+        if optimizer is None:
             return
         self._scale_matters |= not _is_scale_free(self._torch, optimizer)
-        if self._optimizer_key is None:
-            self._optimizer_key, weights = key_of(optimizer), list(weights_of(optimizer))
-            self._weights = list(map(weakref.ref, weights[:: -(len(weights) // _TENSORS + 1)]))
-        elif key_of(optimizer) == self._optimizer_key:
-            self._by_update.append(self._unclipped or self._copied())
-            self._around_passes.append([])
-            self._unclipped = []
-            self._weights = self._weights if len(self._by_update) < _UPDATES else []
+        if (one := self._followed.get(key_of(optimizer))) and one in self._open():
+            one.by_update.append(one.unclipped or one.copied())
+            one.around_passes.append([])
+        elif not one and len(self._followed) < _OPTIMIZERS:
+            self._followed[key_of(optimizer)] = _Followed(optimizer, self._copies)
 
     def report(self) -> dict[str, Any]:
         """Call it when the GPU has caught up."""
-        updates = [list(map(_size, edges)) for edges in self._around_passes[:-1]]
-        passes = sum(map(len, updates)) / 2
         return {
-            "gradient_sizes": list(map(_size, zip(*self._by_update))),
-            "cleared_share": 1 - sum(map(_passes_kept, updates)) / passes if passes else 0,
-            "ignores_loss_scale": bool(self._by_update) and not self._scale_matters,
+            "gradients": [one.report() for one in self._followed.values()],
+            "ignores_loss_scale": bool(self._followed) and not self._scale_matters,
         }
 
-    def _copied(self) -> list[Any]:
-        gradients = [getattr(weight(), "grad", None) for weight in self._weights]
-        return list(self._copies.of_starts(gradients, _ELEMENTS))
+    def _open(self) -> list[_Followed]:
+        return [one for one in self._followed.values() if len(one.by_update) < _UPDATES]
 
     def _on_clip(self, *_: Any) -> None:
         """Clipping hides the gradients' scale from the first updates, and not from later ones."""
         self._scale_matters = True
-        self._unclipped = self._unclipped or self._copied()
+        for one in self._open():
+            one.unclipped = one.unclipped or one.copied()
 
     def _on_resume(self, _optimizer: Any, state_dict: Any) -> None:
         self._scale_matters |= bool(state_dict.get("state"))  # It was made at today's scale.
+
+
+class _Followed:
+    """Copies of a few of an optimizer's gradients, in the updates after its first."""
+
+    def __init__(self, optimizer: Any, copies: HostCopies) -> None:
+        weights, self._copies = list(weights_of(optimizer)), copies
+        self._weights = list(map(weakref.ref, weights[:: -(len(weights) // _TENSORS + 1)]))
+        self.by_update: list[list[Any]] = []
+        self.around_passes: list[list[Any]] = [[]]  # For each update, before and after each.
+        self.unclipped: list[Any] = []
+
+    def copied(self) -> list[Any]:
+        gradients = [getattr(weight(), "grad", None) for weight in self._weights]
+        return list(self._copies.of_starts(gradients, _ELEMENTS))
+
+    def report(self) -> dict[str, Any]:
+        updates = [list(map(_size, edges)) for edges in self.around_passes[:-1]]
+        passes = sum(map(len, updates)) / 2
+        return {
+            "sizes": list(map(_size, zip(*self.by_update))),
+            "kept_share": sum(map(_passes_kept, updates)) / passes if passes else 1,
+        }
 
 
 def _size(copies: Any) -> float:

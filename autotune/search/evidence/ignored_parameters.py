@@ -12,6 +12,10 @@ from autotune.model.points import label
 from autotune.search.evidence.counted_work import EXACT, ROUGH, Measure, Work, agrees, counted
 
 _UNSTEADY = 0.1  # Of the rows, where they vary from step to step.
+_CHECK = (
+    "Check that the job reads the value, that no settings file overrides it, and that any second "
+    "loader's batch follows it. If the job accumulates by itself, correct `samples_per_step`."
+)
 _NO_OPTIMIZER = (
     " Without an optimizer of torch's, each backward pass counts as a step. If the job accumulates "
     "them, call `autotune.runtime.mark_step()` after each update."
@@ -38,7 +42,7 @@ def contradiction(job: Job, today: Observation, run: Observation) -> str | None:
     if loaded and not agrees(loaded, samples / todays):  # Then only an exact count will do.
         measures, others = loaded if measures[0][1] == ROUGH else measures, []
     if agrees(measures + others, samples / todays):
-        return None
+        return _all_ignored(changed, today, run) if samples == todays else None
     if too_large := _outgrows_the_data(job, run, after):
         return too_large
     hint = _NO_OPTIMIZER if before.passes == after.passes == samples / todays == 1 else ""
@@ -72,6 +76,21 @@ def _changed(job: Job, point: Parameters) -> list[str]:
     return [name for name, value in point if (name, value) not in job.grid.today]
 
 
+def _all_ignored(changed: list[str], today: Observation, run: Observation) -> str | None:
+    """Names parameters that make up for each other, if the micro-batches did not change either."""
+    before, after = counted(today), counted(run)
+    theirs, ours = (max(r.result.ranks[0].largest_batch_per_step or [0]) for r in (today, run))
+    if not (changed[1:] and before and after and theirs and agrees([(ours / theirs, ROUGH)], 1)):
+        return None
+    if not before.batch or (before.batch, before.passes) != (after.batch, after.passes):
+        return None
+    return (
+        f"{' and '.join(f'`{name}`' for name in changed)} did not take effect. With "
+        f"{label(run.candidate.parameters)}, a step has {after.rows:,.0f} rows in "
+        f"{after.passes:g} backward passes, as it does today. {_CHECK}"
+    )
+
+
 def _outgrows_the_data(job: Job, run: Observation, work: Work) -> str | None:
     point = run.candidate.parameters
     samples, is_one_epoch = job.grid.samples[point], run.result.ranks[0].epoch_steps == 1
@@ -101,9 +120,7 @@ def _ignored(job: Job, point: Parameters, before: Work, after: Work, seen: list[
         f"step should do {said:.3g} times today's work, and it did {seen[0][0]:.3g} times: "
         f"{after.rows:,.0f} rows entered the model, against {before.rows:,.0f}, with "
         f"{after.elements:,.0f} elements against {before.elements:,.0f}, in {after.passes:g} "
-        f"backward passes against {before.passes:g}. Check that the job reads the value, that no "
-        "settings file overrides it, and that any second loader's batch follows it. If the job "
-        "accumulates by itself, correct `samples_per_step`."
+        f"backward passes against {before.passes:g}. {_CHECK}"
     )
 
 

@@ -5,6 +5,7 @@ import math
 from statistics import fmean, median
 
 from autotune.model.journal import Observation
+from autotune.model.runs import GradientNotes
 from autotune.search.evidence import job_length, phases, schedules, step_time
 from autotune.search.evidence.counted_work import counted
 from autotune.search.evidence.job_length import DERIVE
@@ -12,8 +13,14 @@ from autotune.search.evidence.job_length import DERIVE
 _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
 _OTHER_FILL = 0.1  # Of a step's mean samples. A run cuts its last epoch short.
 _FIRST_LOSSES, _ALIKE = 3, 0.2  # Steps, and the share by which their batches may differ.
-_CLEAR_CHANGE = 0.5  # Of the passes, as a logarithm. Losses differ by less through chance.
+# Of the passes, as logarithms. Losses and gradients differ by less through chance.
+_CLEAR_IN_LOSSES, _CLEAR_IN_SIZES = 0.5, 1.0
 _WORTH_A_REJECTION = 0.1  # Of a step's time. A cheap log of samples may come less often.
+_DIVIDE_ONCE = (
+    "which can change the job's updates. Average the loss over a micro-batch, and divide it by the "
+    "accumulation exactly once. If a library makes that loss, use AdamW without clipping, whose "
+    "updates ignore its scale."
+)
 _SHORT_EPOCHS = "What is left at an epoch's end gives its epochs another number of steps."
 
 
@@ -79,27 +86,34 @@ def _other_rate(today: Observation, run: Observation) -> str | None:
 
 
 def _other_gradients(today: Observation, run: Observation, ratio: float) -> str | None:
-    """Names cleared passes, or a loss that follows the passes, unless the job makes up for it."""
+    """Names removed passes, or a scale that follows the passes, unless the job makes up for it."""
+    if not ratio or _has_other_work(today, run):
+        return None
     theirs, ours = (one.result.ranks[0] for one in (today, run))
-    sizes = _median_ratio(theirs.gradient_sizes, ours.gradient_sizes)
-    if math.isclose(sizes or 0, 1, rel_tol=_ALIKE) or not ratio or _has_other_work(today, run):
-        return None
-    used = 1 - theirs.cleared_share, 1 - ours.cleared_share
-    if not math.isclose(*used, rel_tol=_ALIKE):
-        return (
-            f"{used[1]:.0%} of its backward passes reach an update, and {used[0]:.0%} of today's, "
-            "since the job clears, clips or scales its gradients in between. Do that once a step."
-        )
-    losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES]) or 1
-    expected, seen = abs(math.log(ratio)), abs(math.log(losses))  # It may be divided twice.
-    follows = abs(seen - expected) < max(_ALIKE, expected / 4) and expected > _CLEAR_CHANGE
-    if not follows or ours.ignores_loss_scale:
-        return None
-    return (
-        f"A step's summed loss is {losses:.3g} times today's, which can change the job's updates. "
-        "Average the loss over a micro-batch, and divide it by the accumulation exactly once. If a "
-        "library makes that loss, use AdamW without clipping, whose updates ignore its scale."
-    )
+    losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES])
+    pairs = list(zip(theirs.gradients, ours.gradients, strict=False))
+    for before, after in pairs or [(GradientNotes(), GradientNotes())]:
+        if math.isclose(
+            (sizes := _median_ratio(before.sizes, after.sizes)) or 0, 1, rel_tol=_ALIKE
+        ):
+            continue
+        if not math.isclose(before.kept_share, after.kept_share, rel_tol=_ALIKE):
+            return (
+                f"{after.kept_share:.0%} of its backward passes reach an update, and "
+                f"{before.kept_share:.0%} of today's, since the job clears, clips or scales its "
+                "gradients in between. Do that once a step."
+            )
+        scales = ("summed loss", losses, _CLEAR_IN_LOSSES), ("gradient", sizes, _CLEAR_IN_SIZES)
+        for what, scale, least in scales:
+            if _follows(scale, ratio, least) and not ours.ignores_loss_scale:
+                return f"A step's {what} is {scale:.3g} times today's, {_DIVIDE_ONCE}"
+    return None
+
+
+def _follows(scale: float | None, ratio: float, least: float) -> bool:
+    """Whether a scale moved as the passes did, or against them, since it may be divided twice."""
+    expected, seen = abs(math.log(ratio)), abs(math.log(scale or 1))
+    return expected > least and abs(seen - expected) < max(_ALIKE, expected / 4)
 
 
 def _has_other_work(today: Observation, run: Observation) -> bool:
