@@ -96,10 +96,8 @@ def _check_patched(command: str | list[str], start: Path, needs: Needs) -> None:
 
 def _root(path: Path, name: str, needs: Needs) -> str:
     """Where the patch applies. That may lie above the job's folder, and the project may move."""
-    ways = (
-        one for one in (os.path.normpath(path), str(path.resolve())) if one.endswith(f"/{name}")
-    )
-    return next((one.removesuffix(f"/{name}") for one in ways), needs.folder)
+    ways, end = (os.path.normpath(path), str(path.resolve())), f"/{name}"
+    return next((one.removesuffix(end) for one in ways if one.endswith(end)), needs.folder)
 
 
 def _named(name: str, command: str | list[str], start: Path, needs: Needs) -> list[Path]:

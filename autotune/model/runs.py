@@ -71,11 +71,11 @@ class Inspection(BaseModel):
     unseen: str = ""  # What the inspection could not see, as a sentence.
 
 
-class GradientNotes(BaseModel):
+class GradientNotes(NamedTuple):
     """What reached an optimizer's first updates."""
 
-    sizes: list[float] = []  # Of a few tensors, before clipping.
-    kept_share: float = 1.0  # Of the passes' gradients, what the job did not remove between them.
+    sizes: list[float]  # Of a few tensors, before clipping.
+    kept_share: float  # Of the passes' gradients, what the job did not remove between them.
 
 
 class LoopLimit(NamedTuple):

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from autotune.model.runs import RankResult
+
 # Each case gets a fork of one process, since the probe stays in torch once it is installed.
 SCRIPT = """
 import json, os, sys, torch, torch._dynamo
@@ -62,3 +64,8 @@ def test_sizes_are_those_that_reach_three_updates(reports):
 
 def test_only_adam_without_decay_ignores_the_scale_of_the_loss(reports):
     assert [case for case in CASES if reports[case]["ignores_loss_scale"]] == ["Adam"]
+
+
+def test_gradients_that_overflow_survive_storage(reports):
+    stored = RankResult(**reports["overflow"]).model_dump_json()
+    assert RankResult.model_validate_json(stored).gradients[0].sizes == [float("inf")]

@@ -92,7 +92,7 @@ def _other_gradients(today: Observation, run: Observation, ratio: float) -> str 
     theirs, ours = (one.result.ranks[0] for one in (today, run))
     losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES])
     pairs = list(zip(theirs.gradients, ours.gradients, strict=False))
-    for before, after in pairs or [(GradientNotes(), GradientNotes())]:
+    for before, after in pairs or [(GradientNotes([], 1),) * 2]:
         if math.isclose(
             (sizes := _median_ratio(before.sizes, after.sizes)) or 0, 1, rel_tol=_ALIKE
         ):
