@@ -9,7 +9,8 @@ BIN := $(CURDIR)/.venv/bin
 # This compiles no module, which would take minutes. Each is compiled and cached on first import.
 INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python
 # A trial keeps nothing that it compiles, so what jobs import is imported once beforehand.
-WARM_UP := import torch._dynamo, torch.distributed.run; from transformers import GPTNeoXModel, Trainer
+WARM_UP := import autotune.runtime.probe.rank, torch._dynamo, torch.distributed.run; \
+	from transformers import GPTNeoXModel, Trainer
 unexport PYTHONDONTWRITEBYTECODE
 SOURCES := pyproject.toml $(shell find autotune allocator search_spaces -type f \
 	-not -path '*/__pycache__/*' -not -path 'allocator/tests/*')
@@ -83,7 +84,7 @@ cmake_build = PATH="$(BIN):$$PATH"; cmake -S allocator -B build/$(1) -G Ninja --
 	$(BIN)/pyproject-build --installer uv --outdir build/dist >.venv/build.log || { cat .venv/build.log; exit 1; }
 	$(INSTALL) --force-reinstall --no-deps build/dist/*.whl
 	$(INSTALL) "$$(ls build/dist/*.whl)[jobs]"
-	$(BIN)/python -c '$(WARM_UP)'
+	$(BIN)/python -P -c '$(WARM_UP)'
 	touch $@
 
 # The tests start hundreds of processes, which spend a quarter of their imports collecting garbage.

@@ -37,6 +37,7 @@ CASES = {
     "zero_grad": (SGD, f"model.zero_grad(); {PASS}"),
     "cleared by hand": (SGD, f"weight.grad = None; {PASS}"),
     "halved": (SGD, f"{PASS}; weight.grad.data.mul_(0.5)"),
+    "clipped": (SGD, f"{PASS}; torch.nn.utils.clip_grad_value_(weight, 0.5)"),
     "overflow": (SGD, "(loss * float('inf')).backward()"),
     "Adam": ("Adam([weight])", PASS),
     "Adam with decay": ("Adam([weight], weight_decay=0.1)", PASS),
@@ -55,6 +56,10 @@ def reports():
 )
 def test_what_a_job_removes_between_four_passes_is_counted(reports, case, passes_kept):
     assert reports[case]["gradients"][0]["kept_share"] == passes_kept / 4
+
+
+def test_clipping_between_passes_removes_a_part_of_them(reports):
+    assert reports["clipped"]["gradients"][0]["kept_share"] < 0.5
 
 
 def test_sizes_are_those_that_reach_three_updates(reports):

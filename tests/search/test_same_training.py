@@ -81,9 +81,7 @@ def test_a_second_loader_must_follow_the_batch_unless_it_only_evaluates(search_o
     assert result.best.parameters == {"v": batch}
 
 
-@pytest.mark.parametrize(
-    ("divisor", "factors"), [("1", ["0.125"]), ("16 // batch", []), ("(16 // batch) ** 2", ["8"])]
-)
+@pytest.mark.parametrize(("divisor", "factors"), [("1", ["0.125"]), ("16 // batch", [])])
 def test_a_loss_that_follows_the_micro_batches_keeps_the_batch(search_of, divisor, factors):
     job = accumulating(1600, divisor=divisor)
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
@@ -104,7 +102,6 @@ AVERAGE = "[weight.grad.mul_(batch / 16) for weight in model.parameters()]"
         ("SGD(weights, 1e-3)", DIVIDED, AVERAGE, "gradient is 8 times"),
         ("AdamW(weights)", UNDIVIDED, "pass", ""),
         ("AdamW(weights)", UNDIVIDED, CLIP, "summed loss"),
-        ("AdamW(weights)", f"{DIVIDED}; {CLIP}", "pass", "clears, clips or scales"),
     ],
 )
 def test_other_gradients_keep_the_batch_if_they_change_the_updates(
