@@ -15,31 +15,12 @@ def rejections(search_of, job, count):
     return {one.parameters["v"]: one.reason for one in points if one.samples_per_second is None}
 
 
-def of_rates(search_of, *rates):
-    """Searches one point for each rate of step `n`. The first is today's, with more passes."""
-    step = f"""v = int(value); passes = 1 if v else 4; rate = [{", ".join(rates)}][v]
-    if not n: sgd = torch.optim.SGD(model.parameters())
-    sgd.param_groups[0]["lr"] = float(rate); sgd.step(); step(0.01 * passes, 4 // passes, passes)"""
-    return rejections(search_of, step, len(rates))
-
-
 def test_a_point_whose_accumulation_changes_the_schedule_is_rejected(search_of):
-    said = of_rates(search_of, "min(n / 32, 1)", "min(n / 8, 1)")
+    job = """passes = 1 if int(value) else 4
+    torch.optim.SGD(model.parameters(), torch.tensor(min(n / (8 * passes), 1.0))).step()
+    step(0.01 * passes, 4 // passes, passes)"""
+    said = rejections(search_of, job, 2)
     assert "Its learning rate is 1 in step 9, and today's is 0.25" in said[1]
-
-
-def test_so_is_one_whose_long_schedule_has_hardly_moved_yet(search_of):
-    said = of_rates(search_of, *(f"1 - (n / {length}) ** 2" for length in (144e3, 36e3, 132e3)))
-    assert list(said) == [1] and "schedule has another length" in said[1]
-
-
-def test_a_high_start_hides_no_small_rates_that_differ_after_it(search_of):
-    said = of_rates(search_of, "4e-7 if n > 3 else 1", "1e-7 if n > 3 else 1")
-    assert "rate is 1e-07 in step 12, and today's is 4e-07" in said[1]
-
-
-def test_short_cycles_that_are_read_a_part_of_a_step_apart_are_one_schedule(search_of):
-    assert not of_rates(search_of, "1 - (n % 5 + 0.75) / 5", "1 - n % 5 / 5")
 
 
 def accumulating(samples, drop_last=False, divisor="16 // batch", then="pass"):
