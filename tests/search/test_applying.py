@@ -316,6 +316,12 @@ def test_a_private_settings_file_and_its_patch_stay_private(result, trace):
     assert [mode & 0o777 for mode in modes] == [0o600, 0o600, 0o664]
 
 
+def test_the_patch_of_a_read_only_file_can_be_written(result, trace):
+    Path("sft.yaml").chmod(0o400)
+    searched_again(trace, JOB)
+    assert Path("run/best.patch").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_value_that_shares_a_variable_with_a_secret_is_not_lost(result, trace, autotune_run):
     job = JOB.replace("echo {accumulate}", "echo $ARGS").replace(" MODE: a-long-value", " @")
     found = searched_again(trace, job.replace("@", 'ARGS: "{accumulate} --token=hunter2"'))

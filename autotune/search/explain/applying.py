@@ -57,8 +57,8 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
 
 
 def patch_mode(job: Job) -> int:
-    """The permissions that all of the job's settings files give."""
-    return functools.reduce(operator.and_, _modes(job).values(), 0o666)
+    """The permissions that all of the job's settings files give others. Its owner may write."""
+    return functools.reduce(operator.and_, _modes(job).values(), 0o666) | 0o600
 
 
 def warnings(job: Job, applied: Apply | None) -> Iterator[str]:
