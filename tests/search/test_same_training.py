@@ -62,7 +62,9 @@ def test_a_second_loader_must_follow_the_batch_unless_it_only_evaluates(search_o
     assert result.best.parameters == {"v": batch}
 
 
-@pytest.mark.parametrize(("divisor", "factors"), [("1", ["0.125"]), ("16 // batch", [])])
+@pytest.mark.parametrize(
+    ("divisor", "factors"), [("1", ["0.125"]), ("16 // batch", []), ("(16 // batch) ** 2", ["8"])]
+)
 def test_a_loss_that_follows_the_micro_batches_keeps_the_batch(search_of, divisor, factors):
     job = accumulating(1600, divisor=divisor)
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
@@ -131,6 +133,7 @@ def test_a_new_micro_batch_is_seen_where_every_other_step_is_short(search_of):
 @pytest.mark.parametrize(
     ("resumed_at", "end", "batch"),
     [
+        (0, "it == iters", 2),
         (800, "it == iters", 2),
         (0, "it * batch == iters", 16),
         (0, "n == 50 or it == iters", 16),
