@@ -42,7 +42,7 @@ def contradiction(job: Job, today: Observation, run: Observation) -> str | None:
     if loaded and not agrees(loaded, samples / todays):  # Then only an exact count will do.
         measures, others = loaded if measures[0][1] == ROUGH else measures, []
     if agrees(measures + others, samples / todays):
-        return _all_ignored(changed, today, run) if samples == todays else None
+        return _all_ignored(changed, today, run, before, after) if samples == todays else None
     if too_large := _outgrows_the_data(job, run, after):
         return too_large
     hint = _NO_OPTIMIZER if before.passes == after.passes == samples / todays == 1 else ""
@@ -76,11 +76,12 @@ def _changed(job: Job, point: Parameters) -> list[str]:
     return [name for name, value in point if (name, value) not in job.grid.today]
 
 
-def _all_ignored(changed: list[str], today: Observation, run: Observation) -> str | None:
+def _all_ignored(
+    changed: list[str], today: Observation, run: Observation, before: Work, after: Work
+) -> str | None:
     """Names parameters that make up for each other, if the micro-batches did not change either."""
-    before, after = counted(today), counted(run)
     theirs, ours = (max(r.result.ranks[0].largest_batch_per_step or [0]) for r in (today, run))
-    if not (changed[1:] and before and after and theirs and agrees([(ours / theirs, ROUGH)], 1)):
+    if not (len(changed) > 1 and theirs and agrees([(ours / theirs, ROUGH)], 1)):
         return None
     if not before.batch or (before.batch, before.passes) != (after.batch, after.passes):
         return None

@@ -93,9 +93,8 @@ def _other_gradients(today: Observation, run: Observation, ratio: float) -> str 
     losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES])
     pairs = list(zip(theirs.gradients, ours.gradients, strict=False))
     for before, after in pairs or [(GradientNotes([], 1),) * 2]:
-        if math.isclose(
-            (sizes := _median_ratio(before.sizes, after.sizes)) or 0, 1, rel_tol=_ALIKE
-        ):
+        sizes = _median_ratio(before.sizes, after.sizes)
+        if math.isclose(sizes or 0, 1, rel_tol=_ALIKE):
             continue
         if not math.isclose(before.kept_share, after.kept_share, rel_tol=_ALIKE):
             return (
