@@ -9,6 +9,7 @@ from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.runs import RankResult, TrialResult
 from autotune.search.evidence import counted_work, ignored_parameters, phases, speedup, step_time
+from autotune.search.evidence.run_pair import RunPair
 from autotune.search.evidence.same_training import difference, other_rows
 from autotune.search.explain.time_use import time_use
 
@@ -431,7 +432,7 @@ def test_an_epochs_length_tells_the_samples_under_a_budget_of_tokens(epochs, sha
 def test_a_budget_of_tokens_that_holds_more_rows_is_seen_without_an_epoch(share, differs):
     rows = [round(share * count) for count in PADDED]
     today, other = counted(0, 16, PADDED, PADDED), counted(1, 4, rows, PADDED)
-    assert bool(other_rows(today, other)) == differs
+    assert bool(other_rows(RunPair(today, other))) == differs
 
 
 def test_a_loaders_bursts_are_no_stalls_that_another_point_has_yet_to_reach():

@@ -5,6 +5,7 @@ from autotune.model.candidate import Candidate
 from autotune.model.journal import Observation
 from autotune.model.runs import RankResult, TrialResult
 from autotune.search.evidence import schedules
+from autotune.search.evidence.run_pair import RunPair
 
 
 def run_with(rate, steps=12):
@@ -15,7 +16,7 @@ def run_with(rate, steps=12):
 
 
 def difference(todays_rate, other_rate):
-    return schedules.difference(run_with(todays_rate), run_with(other_rate))
+    return schedules.difference(RunPair(run_with(todays_rate), run_with(other_rate)))
 
 
 def test_a_long_schedule_that_has_hardly_moved_yet_shows_its_length():

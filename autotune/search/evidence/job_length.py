@@ -4,7 +4,7 @@ import math
 
 from autotune.model.journal import Observation
 from autotune.model.runs import LoopLimit
-from autotune.search.evidence.counted_work import counted
+from autotune.search.evidence.run_pair import RunPair
 
 DERIVE = "If the job counts that in micro-batches, derive its option from the batch too."
 STEPS_AHEAD = 1.5  # A count that moves with each pass is up to a step ahead, and epochs round.
@@ -14,15 +14,14 @@ _ROUGHLY = 0.2  # A count of a few steps may be off by one.
 _ENDLESS_EPOCH = 100_000  # Steps. Such a length stands for a stream that the job ends otherwise.
 
 
-def difference(today: Observation, run: Observation, ratio: float) -> str | None:
-    """Says why a run's length differs. `ratio` is its backward passes in a step over today's."""
-    found = (rule(today, run, ratio) for rule in (_longer, _other_epoch, _other_limit))
-    return next(filter(None, found), None)
+def difference(pair: RunPair) -> str | None:
+    """Says why a run's length differs."""
+    return _longer(pair) or _other_epoch(pair) or _other_limit(pair)
 
 
-def is_seen(today: Observation, run: Observation, ratio: float) -> bool:
+def is_seen(pair: RunPair) -> bool:
     """Whether today's job ended by itself, or the runs' loops show limits that can be compared."""
-    return today.fell_short or bool(_steps_to_shared_limits(today, run, ratio))
+    return pair.today.fell_short or bool(_steps_to_shared_limits(pair))
 
 
 def most_steps(run: Observation) -> float:
@@ -32,30 +31,30 @@ def most_steps(run: Observation) -> float:
     return min(filter(None, lengths), default=math.inf)
 
 
-def _longer(today: Observation, run: Observation, ratio: float) -> str | None:
+def _longer(pair: RunPair) -> str | None:
     """Names a length that is counted in backward passes, if today's job ended by itself."""
-    theirs, ours = today.steps_done, run.steps_done
-    by_passes = min(theirs / (ratio or 1), run.steps)
-    before, after = (sum(one.result.ranks[0].elements_per_step) for one in (today, run))
+    theirs, ours = pair.today.steps_done, pair.run.steps_done
+    by_passes = min(theirs / (pair.ratio or 1), pair.run.steps)
+    before, after = (sum(rank.elements_per_step) for rank in pair.ranks)
     does_more = ours > _LONGER * theirs and after > _LONGER * before
-    if theirs == today.steps or not does_more or abs(ours - by_passes) > STEPS_AHEAD:
+    if theirs == pair.today.steps or not does_more or abs(ours - by_passes) > STEPS_AHEAD:
         return None
     return f"It trains for {ours:,} steps or more, and today's job ends after {theirs:,}. {DERIVE}"
 
 
-def _other_epoch(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_epoch(pair: RunPair) -> str | None:
     """Names a loader whose epoch has other steps, since it gives or skips a count of batches."""
-    lengths = (one.result.ranks[0].epoch_steps_by_loader for one in (today, run))
+    lengths = (rank.epoch_steps_by_loader for rank in pair.ranks)
     for theirs, ours in zip(*lengths, strict=False):
         if abs(ours - theirs) <= STEPS_AHEAD or min(theirs, ours) >= _ENDLESS_EPOCH:
             continue
         lasts = f"A DataLoader lasts for {ours:,.0f} steps, and today for {theirs:,.0f}"
-        if math.isclose(ours * ratio, theirs):
+        if math.isclose(ours * pair.ratio, theirs):
             return (
                 f"{lasts}, since it gives as many batches with either. Derive that number from the "
                 "batch too, or the batch size of a second loader."
             )
-        if max(theirs, ours) > _LONGER * min(theirs, ours) and _has_same_rows(today, run):
+        if max(theirs, ours) > _LONGER * min(theirs, ours) and _has_same_rows(pair):
             return (
                 f"{lasts}, so an epoch is other work. Its sampler may round each bucket to whole "
                 "batches, or skip a number of batches to resume."
@@ -63,24 +62,22 @@ def _other_epoch(today: Observation, run: Observation, ratio: float) -> str | No
     return None
 
 
-def _has_same_rows(today: Observation, run: Observation) -> bool:
+def _has_same_rows(pair: RunPair) -> bool:
     """Whether both runs' steps have one steady number of rows, unlike under a budget of tokens."""
-    before, after = counted(today), counted(run)
-    if not (before and after):
-        return False
-    return before.has_steady_rows and after.has_steady_rows and before.rows == after.rows
+    works = pair.works or ()
+    return len({work.rows for work in works}) == 1 and all(work.has_steady_rows for work in works)
 
 
-def _other_limit(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_limit(pair: RunPair) -> str | None:
     """Names the limit that first ends the job's loops, if it comes after other steps than today."""
-    if not (shared := _steps_to_shared_limits(today, run, ratio)):
+    if not (shared := _steps_to_shared_limits(pair)):
         return None
     theirs, ours = map(min, zip(*shared.values(), strict=True))
-    if abs(math.log(ours / theirs)) <= max(abs(math.log(ratio)) / 2, _ROUGHLY):
+    if abs(math.log(ours / theirs)) <= max(abs(math.log(pair.ratio)) / 2, _ROUGHLY):
         return None
     place = min(shared, key=lambda at: min(shared[at]))
-    usual, own = (one.result.ranks[0].loop_limits[place] for one in (today, run))
-    if start := _resumed_at(usual, own, today, run):
+    usual, own = (rank.loop_limits[place] for rank in pair.ranks)
+    if start := _resumed_at(usual, own, pair):
         cause = (
             f"counts micro-batches from {start:,} up to {own.end:,}. Derive only those that are "
             f"left, and give that limit as `$(({start} + {{left}}))`."
@@ -98,29 +95,27 @@ def _other_limit(today: Observation, run: Observation, ratio: float) -> str | No
     )
 
 
-def _steps_to_shared_limits(
-    today: Observation, run: Observation, ratio: float
-) -> dict[str, tuple[float, float]]:
+def _steps_to_shared_limits(pair: RunPair) -> dict[str, tuple[float, float]]:
     """The steps that would reach each limit in both runs, by its place."""
-    if not ratio or today.steps_done != run.steps_done:
+    if not pair.ratio or pair.today.steps_done != pair.run.steps_done:
         return {}
-    before, after = (one.result.ranks[0].loop_limits for one in (today, run))
+    before, after = (rank.loop_limits for rank in pair.ranks)
     found = {}
     for place in (place for place in before if place in after):
-        start = _resumed_at(before[place], after[place], today, run)
+        start = _resumed_at(before[place], after[place], pair)
         usual, own = (
             one._replace(reached=one.reached - start, end=one.end - start)
             for one in (before[place], after[place])
         )
-        theirs, ours = _steps_to(usual, today), _steps_to(own, run)
-        if theirs and ours and _counts(usual, own, ratio):
+        theirs, ours = _steps_to(usual, pair.today), _steps_to(own, pair.run)
+        if theirs and ours and _counts(usual, own, pair.ratio):
             found[place] = theirs, ours
     return found
 
 
-def _resumed_at(usual: LoopLimit, own: LoopLimit, today: Observation, run: Observation) -> int:
+def _resumed_at(usual: LoopLimit, own: LoopLimit, pair: RunPair) -> int:
     """Where a count of backward passes began, if both runs agree on that. Else 0."""
-    theirs, ours = (sum(one.result.ranks[0].passes_per_step) for one in (today, run))
+    theirs, ours = (sum(rank.passes_per_step) for rank in pair.ranks)
     start = usual.reached - theirs  # A count from 1 may be one ahead.
     return start if start == own.reached - ours and start > 1 and theirs != ours else 0
 

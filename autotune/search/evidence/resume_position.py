@@ -1,24 +1,24 @@
 """Tells whether a resumed job goes on at today's place in its data, with other micro-batches."""
 
-from autotune.model.journal import Observation
 from autotune.search.evidence.job_length import STEPS_AHEAD
+from autotune.search.evidence.run_pair import RunPair
 
 # Batches. A job may read fewer ahead, so one that loads no optimizer state must skip many.
 _LEAST_SKIPPED, _LEAST_WITHOUT_STATE = 20, 100
 _RESUME = "Store the position in steps or samples, or keep today's batch until the job is done."
 
 
-def difference(today: Observation, run: Observation, ratio: float) -> str | None:
-    """Says why a run's place differs. `ratio` is its backward passes in a step over today's."""
-    return _other_position(today, run, ratio) or _other_epoch_number(today, run)
+def difference(pair: RunPair) -> str | None:
+    """Says why a run's place differs."""
+    return _other_position(pair) or _other_epoch_number(pair)
 
 
-def _other_position(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_position(pair: RunPair) -> str | None:
     """Names a resumed job that passes over other samples, since it counts them in batches."""
-    ranks = (one.result.ranks[0] for one in (today, run))
+    ranks, ratio = pair.ranks, pair.ratio
     theirs, ours = (max(rank.skipped_batches, rank.unread_batches) for rank in ranks)
-    passes = max(run.result.ranks[0].passes_per_step[1:], default=1)
-    least = _LEAST_SKIPPED if today.result.ranks[0].loads_state else _LEAST_WITHOUT_STATE
+    passes = max(ranks[1].passes_per_step[1:], default=1)
+    least = _LEAST_SKIPPED if ranks[0].loads_state else _LEAST_WITHOUT_STATE
     if theirs < least or abs(ours - theirs * ratio) <= STEPS_AHEAD * passes + ratio:
         return None
     return (
@@ -27,10 +27,10 @@ def _other_position(today: Observation, run: Observation, ratio: float) -> str |
     )
 
 
-def _other_epoch_number(today: Observation, run: Observation) -> str | None:
+def _other_epoch_number(pair: RunPair) -> str | None:
     """Names an outermost loop that stands elsewhere after as many steps, all within one epoch."""
-    theirs, ours = (one.result.ranks[0] for one in (today, run))
-    if not today.steps_done == run.steps_done < min(theirs.epoch_steps, ours.epoch_steps):
+    theirs, ours = pair.ranks
+    if not pair.today.steps_done == pair.run.steps_done < min(theirs.epoch_steps, ours.epoch_steps):
         return None
     passes_apart = abs(sum(theirs.passes_per_step) - sum(ours.passes_per_step))
     for place, usual in theirs.loop_limits.items():

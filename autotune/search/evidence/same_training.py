@@ -14,8 +14,9 @@ from autotune.search.evidence import (
     schedules,
     step_time,
 )
-from autotune.search.evidence.counted_work import ROUGH, counted
+from autotune.search.evidence.counted_work import ROUGH
 from autotune.search.evidence.job_length import DERIVE
+from autotune.search.evidence.run_pair import RunPair
 
 _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
 _OTHER_FILL = 0.1  # Of a step's mean samples. A run cuts its last epoch short.
@@ -44,50 +45,42 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
             "job's IterableDataset and repeat its samples. Split it among them with that. If you "
             "know that they do not repeat any, make that number today's value."
         )
-    if not has_same_samples or (ratio := passes_ratio(today, run)) == 1:
+    if not has_same_samples or (pair := RunPair(today, run)).ratio == 1:
         return None
     return (
-        job_length.difference(today, run, ratio)
-        or resume_position.difference(today, run, ratio)
-        or _other_rate(today, run)
-        or _other_onset(today, run)
-        or _other_share_trained(today, run)
-        or _other_candidates(today, run, ratio)
-        or _other_gradients(today, run, ratio)
-        or _other_term(today, run, ratio)
-        or _other_average(today, run)
-        or _other_phases(today, run, ratio)
+        job_length.difference(pair)
+        or resume_position.difference(pair)
+        or _other_rate(pair)
+        or _other_onset(pair)
+        or _other_share_trained(pair)
+        or _other_candidates(pair)
+        or (_other_gradients(pair) or _other_term(pair) if _does_the_same_work(pair) else None)
+        or _other_average(pair)
+        or _other_phases(pair)
     )
 
 
-def passes_ratio(today: Observation, run: Observation) -> float:
-    """The backward passes of a run's step over today's, or 1 if either is not known."""
-    before, after = counted(today), counted(run)
-    return after.passes / before.passes if before and after and before.passes else 1
-
-
-def other_fill(today: Observation, run: Observation) -> tuple[float, float] | None:
+def other_fill(pair: RunPair) -> tuple[float, float] | None:
     """The mean samples of both runs' steps, if they differ, as short epochs can make them.
 
     The loaders and the model must agree on that, since a job may load what it does not train on.
     """
-    theirs, ours = (_mean_per_step(one, "loaded_samples_per_step") for one in (today, run))
-    rows_before, rows_after = (_mean_per_step(one, "rows_per_step") for one in (today, run))
+    theirs, ours = (_mean_per_step(one, "loaded_samples_per_step") for one in pair.runs)
+    rows_before, rows_after = (_mean_per_step(one, "rows_per_step") for one in pair.runs)
     if not (theirs and rows_before) or math.isclose(theirs, ours, rel_tol=_OTHER_FILL):
         return None
     rows_agree = math.isclose(ours * rows_before, theirs * rows_after, rel_tol=_OTHER_FILL / 2)
     return (theirs, ours) if rows_agree else None
 
 
-def other_rows(today: Observation, run: Observation) -> tuple[float, float] | None:
+def other_rows(pair: RunPair) -> tuple[float, float] | None:
     """The mean rows of both runs' steps, if they vary and differ, and no short epoch is why."""
-    before, after = counted(today), counted(run)
-    if not (before and after) or (before.batch and before.batch == after.batch):  # As if packed.
-        return None
-    theirs, ours = (_mean_per_step(one, "rows_per_step") for one in (today, run))
-    is_by_chance = any(len(set(one.result.ranks[0].rows_per_step)) > 2 for one in (today, run))
+    if not (works := pair.works) or (works[0].batch and works[0].batch == works[1].batch):
+        return None  # Its batches may be packed.
+    theirs, ours = (_mean_per_step(one, "rows_per_step") for one in pair.runs)
+    is_by_chance = any(len(set(one.result.ranks[0].rows_per_step)) > 2 for one in pair.runs)
     differs = _OTHER_FILL < abs(math.log(ours / theirs)) < ROUGH  # Beyond, rows are no samples.
-    return (theirs, ours) if is_by_chance and differs and not other_fill(today, run) else None
+    return (theirs, ours) if is_by_chance and differs and not other_fill(pair) else None
 
 
 def _mean_per_step(run: Observation, field: str) -> float:
@@ -104,16 +97,16 @@ def _untrained_share(run: Observation) -> float:
     return max(shares, default=0)
 
 
-def _other_rate(today: Observation, run: Observation) -> str | None:
-    if not (said := schedules.difference(today, run)):
+def _other_rate(pair: RunPair) -> str | None:
+    if not (said := schedules.difference(pair)):
         return None
-    return f"{said} {_SHORT_EPOCHS if other_fill(today, run) else DERIVE}"
+    return f"{said} {_SHORT_EPOCHS if other_fill(pair) else DERIVE}"
 
 
-def _other_onset(today: Observation, run: Observation) -> str | None:
+def _other_onset(pair: RunPair) -> str | None:
     """Names work, such as a discriminator's, that sets in or ends at another step."""
-    steps = min(today.steps_done, run.steps_done)
-    theirs, ours = (ramps.first_change(one.result.ranks[0], steps) for one in (today, run))
+    steps = pair.shared_steps
+    theirs, ours = (ramps.first_change(rank, steps) for rank in pair.ranks)
     if abs(theirs - ours) <= _LATER_STEPS:
         return None
     return (
@@ -122,10 +115,10 @@ def _other_onset(today: Observation, run: Observation) -> str | None:
     )
 
 
-def _other_share_trained(today: Observation, run: Observation) -> str | None:
+def _other_share_trained(pair: RunPair) -> str | None:
     """Names a job that skips whole micro-batches, and so more samples if those are larger."""
-    rows = other_rows(today, run)
-    if not (rows and all(work and work.batch for work in map(counted, (today, run)))):
+    rows = other_rows(pair)
+    if not (rows and all(work.batch for work in pair.works or ())):
         return None
     return (
         "It trains on {1:.3g} rows a step on average, and today's on {0:.3g}. If the job skips a "
@@ -133,19 +126,19 @@ def _other_share_trained(today: Observation, run: Observation) -> str | None:
     )
 
 
-def _other_candidates(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_candidates(pair: RunPair) -> str | None:
     """Names a matrix of the loss whose columns follow the micro-batch, since they are samples."""
-    theirs, ours = (one.result.ranks[0].loss_widths for one in (today, run))
+    theirs, ours = (rank.loss_widths for rank in pair.ranks)
     # These are layers, one of which may happen to be as wide as each micro-batch is long.
     fixed = {one[:2] for one in theirs} & {one[:2] for one in ours}
     pairs = [
-        (abs(b.width * ratio - a.width), a.width, b.width)
+        (abs(b.width * pair.ratio - a.width), a.width, b.width)
         for a, b in itertools.product(theirs, ours)
         if a.place == b.place and a.may_hold_pairs and b.may_hold_pairs
         if not {a[:2], b[:2]} <= fixed
     ]
     error, before, after = min(pairs, default=(math.inf, 0, 0))
-    if error > 2 * max(ratio, 1):  # A sample may leave itself out.
+    if error > 2 * max(pair.ratio, 1):  # A sample may leave itself out.
         return None
     return (
         f"Its loss holds each sample against {after} of its micro-batch, and today's against "
@@ -153,11 +146,9 @@ def _other_candidates(today: Observation, run: Observation, ratio: float) -> str
     )
 
 
-def _other_gradients(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_gradients(pair: RunPair) -> str | None:
     """Names removed passes, or a scale that follows the passes, unless the job makes up for it."""
-    if not ratio or _has_other_work(today, run):
-        return None
-    theirs, ours = (one.result.ranks[0] for one in (today, run))
+    theirs, ours = pair.ranks
     losses = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES])
     # An optimizer's stored state was made at today's scale.
     ignores_scale = all(one.ignores_loss_scale and not one.loads_state for one in (theirs, ours))
@@ -178,21 +169,19 @@ def _other_gradients(today: Observation, run: Observation, ratio: float) -> str 
             )
         scales = ("summed loss", losses, _CLEAR_IN_LOSSES), ("gradient", sizes, _CLEAR_IN_SIZES)
         for what, scale, least in scales:
-            if _follows(scale, ratio, least) and not (is_alike or ignores_scale):
+            if _follows(scale, pair.ratio, least) and not (is_alike or ignores_scale):
                 return f"A step's {what} is {scale:.3g} times today's, {_DIVIDE_ONCE}"
     return None
 
 
-def _other_term(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_term(pair: RunPair) -> str | None:
     """Names a term whose part of a step's loss follows the passes. No optimizer undoes that."""
-    if not ratio or _has_other_work(today, run):
-        return None
-    theirs, ours = (one.result.ranks[0] for one in (today, run))
+    theirs, ours = pair.ranks
     whole = _median_ratio(theirs.losses[:_FIRST_LOSSES], ours.losses[:_FIRST_LOSSES])
     for name, added in ours.loss_terms.items():
         scale = _median_ratio(theirs.loss_terms.get(name, []), added) or 1
         is_with_the_rest = math.isclose(scale, whole or scale, rel_tol=_ALIKE)
-        if _follows(scale, ratio, _CLEAR_IN_LOSSES) and not is_with_the_rest:
+        if _follows(scale, pair.ratio, _CLEAR_IN_LOSSES) and not is_with_the_rest:
             return (
                 f"The model's output `{name}` adds {scale:.3g} times as much to a step's loss as "
                 "today, unlike the rest. Divide it by the accumulation exactly once. If a library "
@@ -201,10 +190,9 @@ def _other_term(today: Observation, run: Observation, ratio: float) -> str | Non
     return None
 
 
-def _other_average(today: Observation, run: Observation) -> str | None:
+def _other_average(pair: RunPair) -> str | None:
     """Names a running average, of the weights or in a buffer, that moves with each micro-batch."""
-    notes = (one for each in (today, run) for one in each.result.ranks[0].gradients)
-    if not any(one.averages_each_pass for one in notes):
+    if not any(one.averages_each_pass for rank in pair.ranks for one in rank.gradients):
         return None
     return (
         "The job updates an average of its weights (an EMA) with each micro-batch, or a buffer "
@@ -218,13 +206,10 @@ def _follows(scale: float | None, ratio: float, least: float) -> bool:
     return expected > least and abs(seen - expected) < max(_ALIKE, expected / 4)
 
 
-def _has_other_work(today: Observation, run: Observation) -> bool:
-    """Whether a step's rows and elements differ too, which shows a parameter to be at fault."""
-    before, after = counted(today), counted(run)
-    if not (before and after):
-        return False
-    pairs = (before.rows, after.rows), (before.elements, after.elements)
-    return not any(math.isclose(*pair, rel_tol=_ALIKE) for pair in pairs)
+def _does_the_same_work(pair: RunPair) -> bool:
+    """Whether a step's rows or elements are today's. If neither are, a parameter is at fault."""
+    counts = zip(*((work.rows, work.elements) for work in pair.works or ()), strict=True)
+    return bool(pair.ratio) and any(math.isclose(*both, rel_tol=_ALIKE) for both in counts)
 
 
 def _median_ratio(theirs: list[float], ours: list[float]) -> float | None:
@@ -233,13 +218,13 @@ def _median_ratio(theirs: list[float], ours: list[float]) -> float | None:
     return median(usable) if usable else None
 
 
-def _other_phases(today: Observation, run: Observation, ratio: float) -> str | None:
+def _other_phases(pair: RunPair) -> str | None:
     """Names evaluations or saves whose number follows the backward passes, not the steps."""
-    steps = min(today.steps_done, run.steps_done)
-    theirs, ours = (int((phases.steps_of(one) < steps).sum()) for one in (today, run))
-    if abs(ours - theirs) < 2 or abs(ours - theirs * ratio) > max(ratio, 1):
+    steps = pair.shared_steps
+    theirs, ours = (int((phases.steps_of(one) < steps).sum()) for one in pair.runs)
+    if abs(ours - theirs) < 2 or abs(ours - theirs * pair.ratio) > max(pair.ratio, 1):
         return None
-    usual, own = step_time.timed(today), step_time.timed(run)
+    usual, own = map(step_time.timed, pair.runs)
     seconds = max(usual.aside_seconds, own.aside_seconds) * abs(ours - theirs) / steps
     if seconds < _WORTH_A_REJECTION * own.step_seconds:
         return None

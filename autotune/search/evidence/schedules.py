@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from autotune.model.journal import Observation
 from autotune.search.evidence.job_length import STEPS_AHEAD, most_steps
+from autotune.search.evidence.run_pair import RunPair
 
 _OTHER_RATE, _OTHER_MEAN = 0.05, 0.15
 _OTHER_PACE = 1.5  # Times as far as the other's rate moves.
 _FEWEST_LAST = 5  # Steps.
 
 
-def difference(today: Observation, run: Observation) -> str | None:
+def difference(pair: RunPair) -> str | None:
     """Says how the rates of one of the optimizer's groups differ from today's, if any do."""
-    rates = (one.result.ranks[0].learning_rates for one in (today, run))
+    rates = (rank.learning_rates for rank in pair.ranks)
     by_step = (zip(*step, strict=False) for step in zip(*rates, strict=False))
     for pairs in zip(*by_step, strict=False):
         theirs, ours = np.transpose(pairs)
@@ -29,19 +29,19 @@ def difference(today: Observation, run: Observation) -> str | None:
                 f"Its learning rate moves by {np.ptp(ours):.3g} in {len(ours)} steps, and today's "
                 f"by {np.ptp(theirs):.3g}, so its schedule has another length."
             )
-    return _ahead(today, run) if today.steps_done == run.steps_done else None
+    return _ahead(pair) if pair.today.steps_done == pair.run.steps_done else None
 
 
-def _ahead(today: Observation, run: Observation) -> str | None:
+def _ahead(pair: RunPair) -> str | None:
     """Compares the rates that the job's scheduler would give after the trial, by their means."""
-    means = zip(*(one.result.ranks[0].mean_rates_ahead for one in (today, run)), strict=False)
-    last_step = most_steps(today)
+    means = zip(*(rank.mean_rates_ahead for rank in pair.ranks), strict=False)
+    steps, last_step = pair.shared_steps, most_steps(pair.today)
     for doublings, (theirs, ours) in enumerate(means, 1):
-        if run.steps_done << (doublings - 1) >= last_step:
+        if steps << (doublings - 1) >= last_step:
             break
         if theirs and not math.isclose(ours, theirs, rel_tol=_OTHER_MEAN):
             return (
-                f"Over {run.steps_done << doublings:,} steps, its learning rate would be "
+                f"Over {steps << doublings:,} steps, its learning rate would be "
                 f"{ours / theirs:.2f} times today's on average, so its schedule has another length."
             )
     return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -33,7 +34,7 @@ class Speed:
     counted: Sequence[Timed]  # The runs that make its figure.
     runs: Sequence[Timed]  # With those that only show how much its runs differ.
 
-    @property
+    @cached_property
     def step_seconds(self) -> float:
         return float(np.mean([run.step_seconds for run in self.counted]))
 

@@ -153,10 +153,11 @@ def _share_of_a_batch(rank: RankResult, count: int) -> np.ndarray:
 def _shares_at_epoch_ends(elements: list[int], count: int) -> np.ndarray:
     """Finds steps at even distances that lie further below the others than those lie apart."""
     sizes, shares = np.maximum(elements[:count], 1), np.ones(count)
-    for period in range(2, count + 1 if len(sizes) == count else 0):
-        ends = slice(period - 1, None, period)
-        if (others := np.delete(sizes, ends)).min() - sizes[ends].max() > np.ptp(others):
-            shares[ends] = sizes[ends] / others.mean()
+    ranked = np.sort(sizes if len(sizes) == count else shares)
+    for least in ranked[1:][np.diff(ranked) > ranked[-1:] - ranked[1:]][::-1]:
+        ends = np.flatnonzero(sizes < least)
+        if ends[0] and np.array_equal(ends, np.arange(ends[0], count, ends[0] + 1)):
+            shares[ends] = sizes[ends] / np.delete(sizes, ends).mean()
             break
     return shares
 

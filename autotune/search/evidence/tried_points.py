@@ -79,6 +79,7 @@ class Points:
     last_resort: str | None = None  # The setting for a point that torch's cannot fit.
     unfit: Collection[Parameters] = ()  # No setting could run these within the limit after all.
     keeping: Config | None = None  # The setting that recomputes on demand, if it may be tried.
+    _endings: dict[int, tuple[Ending, str]] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def tried(self) -> dict[Parameters, Tried]:
@@ -317,6 +318,8 @@ class Points:
         return next((found for found in map(self._ending, runs) if found[0] != "ok"), ("ok", ""))
 
     def _ending(self, run: Observation) -> tuple[Ending, str]:
-        checks = self._todays_checks if epochs.is_check(self.job, run) else []
-        alike = next((one for one in checks if one.ok), None)
-        return endings.of(self.job, run, self._todays_surveys, alike)
+        if id(run) not in self._endings:
+            checks = self._todays_checks if epochs.is_check(self.job, run) else []
+            alike = next((one for one in checks if one.ok), None)
+            self._endings[id(run)] = endings.of(self.job, run, self._todays_surveys, alike)
+        return self._endings[id(run)]

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from autotune.model.result import Ratio, TriedPoint
 from autotune.search.decide.best_point import fitting, pick
 from autotune.search.decide.fits import fits
-from autotune.search.evidence import job_length, same_training, speedup
+from autotune.search.evidence import job_length, speedup
+from autotune.search.evidence.run_pair import RunPair
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain.point_rows import label_of
 from autotune.search.propose.point_runs import MOST_RUNS
@@ -138,14 +139,14 @@ def training(points: Points, chosen: Tried) -> Iterator[str]:
 
 def _other_micro_batches(today: Tried, chosen: Tried) -> Iterator[str]:
     """Names what a step's samples in other portions may change, which a search cannot see."""
-    if (ratio := same_training.passes_ratio(today.surveys[-1], chosen.surveys[-1])) in (0, 1):
+    if (ratio := RunPair(today.surveys[-1], chosen.surveys[-1]).ratio) in (0, 1):
         return
     text = (
         "The micro-batch changes, and with it batch normalisation and any loss that compares the "
         "samples of a batch or is added for each one, as a router's is."
     )
     todays_runs = (run for run in (*today.surveys, *today.repeats) if run.ok)
-    if not any(job_length.is_seen(run, chosen.surveys[-1], ratio) for run in todays_runs):
+    if not any(job_length.is_seen(RunPair(run, chosen.surveys[-1])) for run in todays_runs):
         text += (
             " If the job counts its length in micro-batches, as some do with iterations, it now "
             f"trains on {1 / ratio:.3g} times as many samples: derive that option from the batch."

@@ -7,6 +7,7 @@ from autotune.configs import Config
 from autotune.model.result import Judged
 from autotune.search.decide.fits import fits
 from autotune.search.evidence import counted_work, headroom, phases, ramps, same_training, speedup
+from autotune.search.evidence.run_pair import RunPair
 from autotune.search.evidence.tried_points import Points, Tried
 from autotune.search.explain.words import name
 from autotune.search.propose.expected_gain import ExpectedGain
@@ -95,18 +96,18 @@ def _of_samples(points: Points, chosen: Tried) -> Iterator[str]:
     worked = [[run for run in one.surveys if run.ok] for one in (points.today, chosen)]
     if not all(worked):  # A run that failed may have reported nothing.
         return
-    runs = [own[-1] for own in worked]
-    if samples == job.samples and (fill := same_training.other_fill(*runs)):
+    pair = RunPair(*(own[-1] for own in worked))
+    if samples == job.samples and (fill := same_training.other_fill(pair)):
         yield (
             "This changes the training: with what is left at an epoch's end, a step has "
             "{1:.3g} samples on average, and today {0:.3g}.".format(*fill)
         )
-    if samples == job.samples and (rows := same_training.other_rows(*runs)):
+    if samples == job.samples and (rows := same_training.other_rows(pair)):
         yield (
             "This changes the training: a step has {1:.3g} rows on average, and today {0:.3g}, as "
             "where a budget of tokens is filled more or less well.".format(*rows)
         )
-    theirs, ours = (run.result.ranks[0].dropped_share for run in runs)
+    theirs, ours = (rank.dropped_share for rank in pair.ranks)
     if ours > theirs + _NOTABLE_LOSS:
         yield (
             f"This changes the training: `drop_last` leaves out {ours:.0%} of an epoch's samples, "
