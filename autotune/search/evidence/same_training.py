@@ -28,7 +28,7 @@ _WORTH_A_REJECTION = 0.1  # Of a step's time. A cheap log of samples may come le
 _DIVIDE_ONCE = (
     "which can change the job's updates. Average the loss over a micro-batch, and divide it by the "
     "accumulation exactly once. If a library makes that loss, use AdamW without clipping, whose "
-    "updates ignore its scale."
+    "updates ignore its scale. Hugging Face's Trainer takes `--max_grad_norm 0` for that."
 )
 _SHORT_EPOCHS = "What is left at an epoch's end gives its epochs another number of steps."
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from autotune.configs import DEFAULT, EXPANDABLE
 from autotune.model.candidate import Candidate
 from autotune.model.result import Judged, Purpose
+from autotune.outputs.settings import ALLOCATORS
 
 NO_STEP = (
     "No step was seen: the job made no update with a torch optimizer. Call "
@@ -12,7 +12,6 @@ NO_STEP = (
     "run finished, give it `{trial_dir}` as its output folder."
 )
 
-_NAMES = {DEFAULT: "torch's default", EXPANDABLE: "expandable segments"}
 _PURPOSES: dict[Purpose, str] = {
     "record": "Recording the job's memory under {}",
     "rehearse": "Trying the command on the CPU",
@@ -23,7 +22,7 @@ _PURPOSES: dict[Purpose, str] = {
 
 
 def name(config: str) -> str:
-    return _NAMES.get(config, f"`{config}`")
+    return ALLOCATORS.get(config, f"`{config}`")
 
 
 def purpose(kind: Purpose, candidates: Sequence[Candidate]) -> str:
