@@ -70,14 +70,15 @@ def verify(
     *,
     job: str | Path | None = None,
     ray_address: str | None = None,
+    tracking_uri: str | None = None,
     progress: Callable[[str], None] = _quiet,
 ) -> Verification:
     """Checks that a result still holds. A regression is no error: see `ok` and `regressions`."""
     from autotune.search import verifying
-    from autotune.search.store.folder import RunFolder
+    from autotune.search.store.lookup import opened
 
-    job_file = None if job is None else Path(job)
-    return verifying.verify(RunFolder(Path(folder)), job_file, ray_address, progress)
+    with opened(str(folder), tracking_uri, progress) as found:
+        return verifying.verify(found, Path(job) if job else None, ray_address, progress)
 
 
 def parse_capacity(text: str | int | None) -> int | None:

@@ -22,6 +22,7 @@ COMMANDS = (
     "init",
     "search",
     "run",
+    "patch",
     "export",
     "verify",
     "record",

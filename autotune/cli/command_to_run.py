@@ -14,14 +14,14 @@ from autotune.jobfile import template
 from autotune.jobfile.job import OUTPUT_PLACEHOLDER
 from autotune.jobfile.settings.settings_file import SettingsFile
 from autotune.model.result import Needs, SearchResult
-from autotune.search.store.folder import PATCH, job_file_of
+from autotune.search.store.folder import job_file_of
 from autotune.trials.secrets import shown
 from autotune.units import nearest
 from autotune.variables import TRIAL_DIR
 
 
 def for_command(
-    command: list[str], parameters: Mapping[str, str], needs: Needs, source: str | None = None
+    command: list[str], parameters: Mapping[str, str], needs: Needs
 ) -> tuple[list[str], dict[str, str]]:
     """The user's command with the values filled in, and the job's variables to set for it."""
     used = template.PLACEHOLDER.findall(" ".join(command))
@@ -47,7 +47,7 @@ def for_command(
             f"The result has no parameter `{meant[0]}`. It changes {_listed(missing)}, so write "
             f"{', '.join(f'{{{name}}}' for name in missing)} in the command."
         )
-    _check_patched(command, Path.cwd(), needs, source)
+    _check_patched(command, Path.cwd(), needs)
     if parameters and not parameters.keys() & used:
         say(
             f"This setting was found for {_listed(parameters)}. A {{name}} in the command gets "
@@ -58,7 +58,7 @@ def for_command(
     return template.fill(command, parameters), needs.env
 
 
-def for_own_job(result: SearchResult, source: str | None) -> tuple[list[str], dict[str, str], Path]:
+def for_own_job(result: SearchResult) -> tuple[list[str], dict[str, str], Path]:
     """The job's command, variables and folder. They come from its file, since secrets do."""
     assert result.apply is not None
     job = jobfile.load(job_file_of(result, "Give a command after `--`."))
@@ -70,7 +70,7 @@ def for_own_job(result: SearchResult, source: str | None) -> tuple[list[str], di
         raise BadInput(
             f"{job.path}: {{trial_dir}} needs `output_dir`, with no variable that is unset."
         )
-    _check_patched(command, job.folder, result.apply.needs, source)
+    _check_patched(command, job.folder, result.apply.needs)
     for name, entries in job.real_files.items():  # The job file may have gained some since.
         changed = {key: text for key, text in entries.items() if text != today[name].get(key)}
         if not all(job.originals[name].holds(*entry) for entry in changed.items()):
@@ -83,7 +83,7 @@ def for_own_job(result: SearchResult, source: str | None) -> tuple[list[str], di
     return words, job.real_env | {"PWD": str(job.folder)}, job.folder
 
 
-def _check_patched(command: str | list[str], start: Path, needs: Needs, source: str | None) -> None:
+def _check_patched(command: str | list[str], start: Path, needs: Needs) -> None:
     """Raises BadInput unless each file that the command may read holds the result's values."""
     for name, entries in needs.files.items():
         paths = _named(name, command, start, needs) or list(_nearby(name, command, start))
@@ -93,20 +93,9 @@ def _check_patched(command: str | list[str], start: Path, needs: Needs, source: 
                 short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
                 raise BadInput(
                     f"The result has not been applied: {short} must have {_listed(wrong)}. "
-                    f"{_how_to_patch(path, name, source)}"
+                    "Make that edit. For the job's own files, `autotune patch RUN` applies "
+                    "the changes of best.patch."
                 )
-
-
-def _how_to_patch(path: Path, name: str, source: str | None) -> str:
-    """Names the patch in the run folder or beside the export, if there is one for that file."""
-    near = (Path(source, PATCH), Path(source).parent / PATCH) if source else ()
-    patches = [shlex.quote(str(one.resolve())) for one in near if one.is_file()]
-    # It may apply above the job's folder, and the project may have moved.
-    ways, end = (os.path.normpath(path), str(path.resolve())), f"/{name}"
-    roots = [one.removesuffix(end) for one in ways if one.endswith(end)]
-    if not (patches and roots):
-        return "Make that edit."
-    return f"Run `patch --binary -p1 < {patches[0]}` in {roots[0]}, or make that edit."
 
 
 def _named(name: str, command: str | list[str], start: Path, needs: Needs) -> list[Path]:

@@ -1,7 +1,6 @@
 """Finds the export that `export` and `run` are asked for, and says where it may not fit."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +12,7 @@ from autotune.model.result import Apply, SearchResult
 from autotune.outputs.export import env_file, formats
 from autotune.outputs.mlflow import choose_uri, fetch
 from autotune.search.store.folder import DEFAULT_ROOT, EXPORTS, RunFolder
+from autotune.search.store.lookup import opened
 from autotune.trials.machine import local_gpus
 
 _FIT_UNCHECKED = (
@@ -35,8 +35,8 @@ def find_result(
     if bool(source) == bool(job):
         raise BadInput("Name one of these: a run folder, an MLflow run id, or --job-name NAME.")
     gpu = gpu or next(iter(local_gpus()), None)
-    uri = choose_uri(tracking_uri, DEFAULT_ROOT)
     if job:
+        uri = choose_uri(tracking_uri, DEFAULT_ROOT)
         script, within = script_of(command or [], Path.cwd()), Path.cwd() if command == [] else None
         found = fetch.newest(job, gpu, uri, experiment, script, within)
         say(f"Using {found}.")
@@ -44,13 +44,11 @@ def find_result(
             say(f"Warning: {found.doubt}")
         source = found.run_id
     assert source
-    with tempfile.TemporaryDirectory() as scratch:
-        is_logged = job or fetch.is_run_id(source)
-        folder = fetch.fetch_run(source, uri, Path(scratch), say) if is_logged else Path(source)
-        result = RunFolder(folder).result()
+    with opened(source, tracking_uri, say) as folder:
+        result = folder.result()
         if result.apply is None:
             raise BadInput(f"The search {source} found nothing that fits, and has no export.")
-        _follow_edits(result.apply, folder / EXPORTS["env"])
+        _follow_edits(result.apply, folder.path / EXPORTS["env"])
     for doubt in _doubts(result, gpu):
         say(f"Warning: {doubt}")
     return result, result.apply

@@ -51,9 +51,9 @@ def run(
         variables, needs = apply.variables | chosen, apply.needs
     if command:
         parameters = formats.parameters_in(variables)
-        command, own = command_to_run.for_command(command, parameters, needs, source)
+        command, own = command_to_run.for_command(command, parameters, needs)
     elif result:
-        command, own, folder = command_to_run.for_own_job(result, source)
+        command, own, folder = command_to_run.for_own_job(result)
         os.chdir(folder)
     else:
         raise BadInput("Give a command too, or the run folder: autotune run RUN_FOLDER")

@@ -1,6 +1,5 @@
 """`autotune verify`: checks that a search's result still holds."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -30,16 +29,11 @@ def verify(
     It exits with 4 if the job has become larger or slower, as it may after an upgrade.
     """
     from autotune import api
-    from autotune.outputs.mlflow import choose_uri, fetch
     from autotune.outputs.settings import spell
-    from autotune.search.store.folder import DEFAULT_ROOT
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(source)
-        if fetch.is_run_id(source):
-            uri = choose_uri(tracking_uri, DEFAULT_ROOT)
-            folder = fetch.fetch_run(source, uri, Path(scratch), say)
-        found = api.verify(folder, job=job, ray_address=ray_address, progress=say)
+    found = api.verify(
+        source, job=job, ray_address=ray_address, tracking_uri=tracking_uri, progress=say
+    )
     if as_json:
         print(found.model_dump_json())
     else:

@@ -1,7 +1,6 @@
 """A result is applied whole or not at all, and `verify` guards it afterwards."""
 
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,6 +10,7 @@ from stand_in_gpu import Simulated
 
 from autotune import jobfile
 from autotune.cli.export import export
+from autotune.cli.patch import patch
 from autotune.cli.run import run
 from autotune.errors import BadInput
 from autotune.model.runs import RankResult
@@ -88,7 +88,7 @@ def test_the_patch_repeats_as_few_secrets_as_it_can(result, trace):
     assert "+batch: 8" in found.apply.patch_text and "hunter2-b" not in found.apply.patch_text
 
 
-def test_the_next_line_stops_or_finds_its_key_in_a_file_that_was_edited(result, trace, tmp_path):
+def test_the_next_line_sets_only_its_key_in_a_file_that_was_edited(result, trace, tmp_path):
     block = "".join(f"  {key}: 2\n" for key in ("a", "b", "c", "batch", "d", "e", "f"))
     settings = f"eval:\n{block}train:\n{block}"
     Path("sft.yaml").write_text(settings)
@@ -96,23 +96,37 @@ def test_the_next_line_stops_or_finds_its_key_in_a_file_that_was_edited(result, 
     Path("job.yaml").write_text(text.replace(" $WORKERS $MODE", "").replace("env:", "#"))
     found = run_search(jobfile.load("job.yaml"), Path("run"), cluster=cpu(trace), followers=())
     line = ["bash", "-c", found.apply.commands[0]]
-    Path("sft.yaml").write_text("#\n" * 8 + settings)
+    edited = block.replace("d: 2", "d: 3")
+    Path("sft.yaml").write_text(f"train:\n{edited}eval:\n{block}")
     assert subprocess.check_output(line, text=True) == "1 a#1 2\n"
+    assert Path("sft.yaml").read_text() == f"train:\n{edited.replace('h: 2', 'h: 8')}eval:\n{block}"
+
+
+def test_the_patch_fits_one_place_only(result, trace):
+    block = "".join(f"  {key}: 2\n" for key in ("a", "b", "c", "batch", "d", "e", "f"))
+    Path("sft.yaml").write_text(settings := f"eval:\n{block}train:\n{block}")
+    text = JOB.replace('{batch: "', '{train.batch: "')
+    searched_again(trace, text)
+    Path("sft.yaml").write_text("#\n" * 8 + settings)
+    subprocess.run(["git", "apply", "run/best.patch"], check=True)
     assert Path("sft.yaml").read_text().endswith(f"{block}train:\n{block.replace('h: 2', 'h: 8')}")
-    Path("sft.yaml").write_text(settings.replace("d: 2", "d: 3"))
-    assert not subprocess.run(line, capture_output=True).stdout
+
+
+def test_no_file_is_patched_unless_all_can_be(result, trace):
+    Path("more.yaml").write_text("other: 8\n")
+    searched_again(trace, JOB.replace('"{batch}"}}', '"{batch}"}, more.yaml: {other: "{other}"}}'))
+    Path("more.yaml").write_text("other: [8, 8]\n")
+    with pytest.raises(BadInput, match="holds several values"):
+        patch("run")
+    assert Path("sft.yaml").read_text() == SETTINGS
 
 
 @pytest.mark.parametrize("source", ["run", "run/best.env", "run/best.sh"])
 def test_a_part_of_a_result_is_refused(result, autotune_run, source, monkeypatch):
     whole = ["echo", "{accumulate}", "{other}", "{note}"]
-    with pytest.raises(
-        BadInput, match=r"has not been applied: sft\.yaml must have batch=8"
-    ) as refusal:
+    with pytest.raises(BadInput, match=r"applied: sft\.yaml must have batch=8.*`autotune patch"):
         autotune_run(source, *whole)
-    line, folder = re.search("Run `(.*)` in (.*), or make", str(refusal.value)).groups()
-    assert f"best.patch` in {Path.cwd()}, or make" in str(refusal.value)
-    subprocess.run(line, shell=True, cwd=folder, check=True)
+    patch("run")
     assert autotune_run(source, *whole) == "1 2 a#1"
     with pytest.raises(BadInput, match=r"only a part .* Add \{other\}"):
         autotune_run(source, "echo", "{accumulate}")
@@ -326,10 +340,11 @@ def test_a_private_settings_file_and_its_patch_stay_private(result, trace):
     Path("shared.yaml").chmod(0o664)
     job = JOB.replace("files: {", 'files: {shared.yaml: {other: "{other}"}, ')
     line = searched_again(trace, job).apply.commands[0]
+    Path("shared.yaml").chmod(0o660)
     subprocess.run(["bash", "-c", f"umask 022; {line}"], check=True)
     assert "batch: 8" in Path("sft.yaml").read_text()
     modes = [Path(one).stat().st_mode for one in ("sft.yaml", "run/best.patch", "shared.yaml")]
-    assert [mode & 0o777 for mode in modes] == [0o600, 0o600, 0o664]
+    assert [mode & 0o777 for mode in modes] == [0o600, 0o600, 0o660]
 
 
 def test_the_patch_of_a_read_only_file_can_be_written(result, trace):

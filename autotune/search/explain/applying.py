@@ -6,7 +6,6 @@ import operator
 import os
 import re
 import shlex
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,9 +41,10 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
         variables = {FORMAT_VARIABLE: variables[FORMAT_VARIABLE]}  # No allocator was searched.
     root = Path(os.path.commonpath([job.folder, *(f.path for f in job.originals.values())]))
     changes, needs = _patch(picked, root), _needs(job, point, root)
-    start = _patching(job, root, folder) if changes else ""
+    run = _short(folder, Path.cwd())
+    start = f"autotune patch {run} && " if changes else ""
     lines = [start + line for line in _commands(picked, folder)]
-    own = f"{start}autotune run {_short(folder, Path.cwd())}"
+    own = f"{start}autotune run {run}"
     if needs.command and (needs.files or needs.env):  # `run` may refuse it without placeholders.
         lines[-1] = own
     return Apply(
@@ -59,7 +59,8 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
 
 def patch_mode(job: Job) -> int:
     """The permissions that all of the job's settings files give others. Its owner may write."""
-    return functools.reduce(operator.and_, _modes(job).values(), 0o666) | 0o600
+    modes = (file.path.stat().st_mode for file in job.originals.values() if file.path.exists())
+    return functools.reduce(operator.and_, modes, 0o666) | 0o600
 
 
 def warnings(applied: Apply | None) -> Iterator[str]:
@@ -72,22 +73,6 @@ def _patch(picked: Job, root: Path) -> str:
     pairs = [(file, file.changed(picked.real_files[n])) for n, file in picked.originals.items()]
     texts = [patch.render(pairs, root, n) for n in itertools.islice(patch.safe_contexts(pairs), 3)]
     return min(texts, key=lambda text: len(in_settings(text)))
-
-
-def _patching(job: Job, root: Path, folder: Path) -> str:
-    """The start of a line that applies the patch, unless a restart finds it applied already."""
-    git = "git apply" if root == Path.cwd() else f"git -C {_short(root, Path.cwd())} apply"
-    file = _short(folder / PATCH, root)
-    first = f"{git} {file} 2>/dev/null"
-    if ~patch_mode(job) & 0o044:  # Git makes the files anew, and would let anyone read them.
-        modes = (f"chmod {mode:o} {_short(at, Path.cwd())}" for at, mode in _modes(job).items())
-        first = f"(umask 077; {' && '.join((first, *modes))})"
-    return f"{{ {first} || {git} -R --check {file}; }} && "
-
-
-def _modes(job: Job) -> dict[Path, int]:
-    paths = (file.path for file in job.originals.values())
-    return {path: stat.S_IMODE(path.stat().st_mode) for path in paths if path.exists()}
 
 
 def _needs(job: Job, point: Parameters, root: Path) -> Needs:
