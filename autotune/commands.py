@@ -5,10 +5,9 @@ import hashlib
 import itertools
 import os
 import re
-import shlex
 import shutil
 import subprocess
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -155,16 +154,6 @@ def refuse_malformed(command: str | list[str]) -> None:
         )
 
 
-def overridden(command: str | list[str], start: Path, variables: Collection[str]) -> Iterator[str]:
-    """Yields each variable that the command or one of its scripts sets, and never looks at."""
-    line = command if isinstance(command, str) else shlex.join(command)
-    for text in (line, *shell_scripts(command, start).values()):
-        for word in itertools.chain(*simple_commands(text)):
-            name, is_set, _ = word.text.partition("=")
-            if is_set and name in variables and not re.search(rf"\$\{{?{name}", text):
-                yield name
-
-
 def programs(command: str | list[str]) -> Iterator[list[str]]:
     """Each program that the command starts, by its bare name, followed by its arguments.
 
@@ -218,11 +207,13 @@ def script_of(command: str | list[str], start: Path) -> Script | None:
     return found[-1] if found else None
 
 
-def settings_files(command: str | list[str], start: Path) -> Iterator[Path]:
+def settings_files(
+    command: str | list[str], start: Path, suffixes: tuple[str, ...] = SETTINGS_SUFFIXES
+) -> Iterator[Path]:
     """The paths among the command's arguments that end as a settings file's does."""
     for folder, (_, *arguments) in in_folders(command, start):
         named = (word.rpartition("=")[2] for word in arguments)
-        yield from (folder / name for name in named if name.lower().endswith(SETTINGS_SUFFIXES))
+        yield from (folder / name for name in named if name.lower().endswith(suffixes))
 
 
 def shell_scripts(command: str | list[str], start: Path) -> dict[Path, str]:

@@ -16,12 +16,12 @@ from autotune.outputs import mlflow as tracking
 from autotune.outputs.mlflow.follower import MlflowFollower
 from autotune.outputs.progress import ProgressLines
 from autotune.outputs.report import ReportFollower
-from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 from autotune.search import spilling
 from autotune.search.explain.applying import patch_mode
 from autotune.search.explain.summary import summarise
 from autotune.search.findings import Findings
 from autotune.search.propose.next_runs import NextRuns
+from autotune.search.scripts_setting import with_scripts_setting
 from autotune.search.session import Session, SetupChanged
 from autotune.search.store import fingerprint, resuming
 from autotune.search.store.folder import DEFAULT_ROOT, EXPORTS, PATCH, RESULT, RunFolder
@@ -73,11 +73,7 @@ def check(job: Job, mode: Mode) -> Trace | None:
         return None
     trace = traces.load(job.trace)
     if mode == "predict":
-        for name in commands.overridden(job.command or "", job.folder, ALLOCATOR_VARIABLES):
-            raise BadInput(  # A run would show this.
-                f"{job.path}: its command or a script sets {name}, which would override the "
-                "result. Move that to `env`."
-            )
+        TodaysSetting.of(with_scripts_setting(job))
         job.space.for_torch(trace.stated_torch)
     return trace
 
@@ -103,6 +99,7 @@ def run_search(
     check_command(job)
     mode = mode_of(job, bool(ray_address or cluster))
     trace = check(job, mode)
+    job = with_scripts_setting(job) if mode == "predict" else job
     job, folder = with_its_spill(job), resuming.folder_of(job, out)
     if trace and folder.owns(trace.path):
         raise BadInput(

@@ -199,7 +199,7 @@ class Session(ExitStack):
         job, point = self.job, order.candidates[0].parameters
         is_first = point == job.grid.today and not self.runs(point) and not self._own_setting
         has_setting = any(name in (job.allocator_env or {}) for name in ALLOCATOR_VARIABLES)
-        return is_first and order.purpose in ("record", "survey") and not has_setting
+        return is_first and order.purpose in ("record", "survey", "rehearse") and not has_setting
 
     def _hang_seconds(self, order: Order) -> float:
         own = [run for run in self.runs(order.candidates[0].parameters) if run.ok]

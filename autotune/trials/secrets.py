@@ -4,6 +4,8 @@ A secret is told by the name in front of it, or by its shape. In a command only 
 are replaced. Nothing that is run comes from here, except a line that asks the shell for them.
 """
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -11,6 +13,8 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote
+
+import yaml
 
 from autotune import commands
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
@@ -172,9 +176,18 @@ def in_settings(text: str) -> set[str]:
     """The secrets in a settings file, or in a patch of one. There a value follows its own name."""
     text = _YAML_BLOCK.sub(r": '\1'", text)
     named = (match for match in _NAMED.finditer(text) if match["joint"].strip())
-    pairs = ((match["name"], match["quoted"] or match["bare"] or "") for match in named)
-    found = {value for name, value in pairs if _is_secret(name, value)}
+    found = {one for match in named for one in _readings(match) if _is_secret(match["name"], one)}
     return found | {one.value for one in _in_text(text)}
+
+
+def _readings(named: re.Match[str]) -> Iterator[str]:
+    """Yields a named value as it is written, and as a job reads its quotes and escapes."""
+    yield named["quoted"] or named["bare"] or ""
+    if named["mark"]:
+        rest = named.string[named.start("mark") : named.end("quoted") + 256]
+        with contextlib.suppress(yaml.YAMLError):
+            tokens = itertools.islice(yaml.scan(rest), 2)
+            yield from (one.value for one in tokens if isinstance(one, yaml.ScalarToken))
 
 
 def _snake_case(name: str) -> str:

@@ -5,7 +5,7 @@ import pytest
 from autotune.commands import (
     LEAVING,
     in_folders,
-    overridden,
+    programs,
     refuse_leaving,
     refuse_malformed,
     shell_scripts,
@@ -101,13 +101,13 @@ def test_a_makefile_and_the_scripts_that_it_names_belong_to_the_command(tmp_path
     [
         "case $1 in\n  -m | --model )\n    t;;\n  ssh|srun) t\n;;\n  -h) t\nesac",
         "[[ -f a &&\n -f b || -f c ]] && t \\\n --fast",
-        "t  # NAME=1\nNAME=${NAME:-1} t\ncat <<E\n-a\nE",
+        "t  # A remark.\ncat <<E\n-a\nE",
     ],
 )
-def test_a_sound_line_is_not_refused(tmp_path, command):
+def test_a_sound_line_is_not_refused(command):
     refuse_malformed(command)
     refuse_leaving(command)
-    assert not list(overridden(command, tmp_path, ["NAME"]))
+    assert any(program in ("t", "cat") for program, *_ in programs(command))
 
 
 @pytest.mark.parametrize(

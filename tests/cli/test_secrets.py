@@ -198,6 +198,22 @@ def test_a_trial_keeps_the_secrets_of_its_env_files(tmp_path, name, command):
         assert HIDDEN in text
 
 
+@pytest.mark.parametrize(
+    ("word", "text", "value"),
+    [
+        ("c.ini", "[db]\npassword = hunter2-word\n", "hunter2-word"),
+        ("@args.txt", "--password\nhunter2-word\n", "hunter2-word"),
+        ("c.yaml", "password: 'it''s-hunter2'\n", "it's-hunter2"),
+        ("c.json", json.dumps({"password": 'a\\b"hunter2', "b": 1}), 'a\\b"hunter2'),
+    ],
+)
+def test_a_trial_keeps_the_secrets_of_the_files_that_it_names(tmp_path, word, text, value):
+    (tmp_path / word.lstrip("@")).write_text(text)
+    (tmp_path / "printed").write_text(f"connecting with {value}\n")
+    run_trial(make_spec(tmp_path, f"cat printed; false {word}"), tmp_path)
+    assert f"connecting with {HIDDEN}\n" in (tmp_path / "trial/log.txt").read_text()
+
+
 def test_a_search_runs_with_the_keys_and_stores_none(shell):
     rest = "--pad_token reserved_special_0 --max_length 512"
     words = f"--wandb_key {KEY} wandb.api_key={OTHER_KEY} {rest}"

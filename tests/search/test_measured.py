@@ -5,7 +5,7 @@ import math
 import optuna
 import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from stand_in_gpu import MIB, Simulated, configs_of, write_trace
+from stand_in_gpu import MIB, Local, Simulated, configs_of, write_trace
 from trial_jobs import PYTHON
 
 from autotune import traces
@@ -180,6 +180,17 @@ def test_the_users_own_setting_is_a_baseline(search, trace, monkeypatch):
     assert result.baselines.current.config == "backend:native,max_split_size_mb:128"
     assert result.baselines.current.runs > 1
     assert result.verdict.kind == "bundled"
+
+
+def test_a_rehearsal_shows_the_setting_that_the_script_chooses(search, tmp_path):
+    own = "per_process_memory_fraction:0.5,max_split_size_mb:128"
+    (tmp_path / "train.py").write_text(
+        f"import os; os.environ.setdefault('PYTORCH_CUDA' + '_ALLOC_CONF', '{own}')\n"
+        "import torch, autotune.runtime; autotune.runtime.mark_step()"
+    )
+    result = search(Local(), f"command: {PYTHON} train.py\ngpus: 0\ntrace: trace.csv\n")
+    assert result.baselines.current.config == "backend:native,max_split_size_mb:128"
+    assert "per_process_memory_fraction:0.5" in result.apply.variables["PYTORCH_ALLOC_CONF"]
 
 
 class OnTheCpu(Simulated):

@@ -255,7 +255,7 @@ def test_a_trace_of_one_rank_among_several_is_called_that(search, trace):
             "starts with `--key`, which would not reach the job",
         ),
         ('python t.py --name "run #2"', "no whole shell line"),
-        ("export PYTORCH_ALLOC_CONF=a:1; python t.py", "sets PYTORCH_ALLOC_CONF, which would"),
+        ("export AUTOTUNE_ALLOC_CONF=a:1; python t.py", "sets AUTOTUNE_ALLOC_CONF, which would"),
         ("bash go.sh", "sets PYTORCH_CUDA_ALLOC_CONF, which would"),
     ],
 )
@@ -326,3 +326,39 @@ def test_verify_says_when_the_command_may_have_outgrown_its_trace(search, tmp_pa
     assert "command has changed" not in verify(folder).unchecked
     job.write_text(job.read_text().replace("--batch 2", "--batch 64"))
     assert "command has changed" in verify(folder).unchecked
+
+
+CAPPED = "expandable_segments:True,per_process_memory_fraction:0.5"
+
+
+@pytest.mark.parametrize(
+    ("script", "text"),
+    [
+        ("t.py", "os.environ.setdefault('NAME', 'VALUE')"),
+        ("t.py", "if 'NAME' not in os.environ:\n    os.environ['NAME'] = 'VALUE'"),
+        ("t.py", "# os.environ['NAME'] = ''\nos.environ['PYTORCH_ALLOC_CONF'] = \"VALUE\""),
+        ("t.sh", '# NAME=1\nexport NAME="${NAME:-VALUE}"'),
+        ("t.sh", ": ${NAME:=VALUE}"),
+        ("t.sh", 'if [ -z "$NAME" ]; then export NAME=VALUE; fi'),
+    ],
+)
+def test_a_scripts_default_is_the_present_setting(search, tmp_path, script, text):
+    text = text.replace("NAME", "PYTORCH_CUDA_ALLOC_CONF").replace("VALUE", CAPPED)
+    (tmp_path / script).write_text(text)
+    result = search(text=f"trace: trace.csv\ncommand: ./{script}\nspace: {{native: }}\n")
+    assert result.verdict.kind == "keep"
+    assert configs.fraction_in(result.apply.variables) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("script", "text"),
+    [
+        ("t.py", "os.environ['NAME'] = own\nprint(os.environ.get('NAME'))"),
+        ("t.sh", "export NAME=max_split_size_mb:128\necho $NAME"),
+        ("t.sh", "unset OTHER NAME"),
+    ],
+)
+def test_a_script_that_would_override_the_result_is_refused(search, tmp_path, script, text):
+    (tmp_path / script).write_text(text.replace("NAME", "PYTORCH_CUDA_ALLOC_CONF"))
+    with pytest.raises(BadInput, match="sets PYTORCH_CUDA_ALLOC_CONF, which would override"):
+        search(text=f"trace: trace.csv\ncommand: ./{script}\n")

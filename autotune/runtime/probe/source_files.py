@@ -17,7 +17,7 @@ from typing import Any
 from autotune.runtime.patching import call_before
 
 _GENERATED = ("torch.", "_remote_module_", "transformers_modules")
-_SETTINGS = (
+SUFFIXES = (
     *(".yaml", ".yml", ".json", ".jsonnet", ".libsonnet", ".toml", ".xml"),
     *(".ini", ".cfg", ".conf", ".gin", ".env", ".py"),
 )
@@ -54,7 +54,7 @@ class OpenedSettings:
         functools.update_wrapper(self, io.open)
         self._open, self._project = io.open, f"{_project(Path.cwd())}/"
         named = (str(word).rpartition("=")[2] for word in sys.argv[1:])
-        self.names = {os.path.abspath(name) for name in named if name.endswith(_SETTINGS)}
+        self.names = {os.path.abspath(name) for name in named if name.endswith(SUFFIXES)}
         self.names |= {os.path.abspath(w[1:]) for w in map(str, sys.argv[1:]) if w[:1] == "@"}
         self.read_first: dict[str, bool] = {}  # Whether each was read before it was written.
         builtins.open = io.open = self
@@ -72,7 +72,7 @@ class OpenedSettings:
 
     def _note(self, path: Any, opened: Any = None) -> None:
         name = os.fsdecode(path) if isinstance(path, (str, bytes, os.PathLike)) else ""
-        if name.endswith(_SETTINGS) and len(self.names) < _MOST_OPENED:
+        if name.endswith(SUFFIXES) and len(self.names) < _MOST_OPENED:
             path = os.path.abspath(name)
             is_near = path.startswith(self._project) or not Path(name).is_absolute()
             is_own = is_near and "-packages/" not in path

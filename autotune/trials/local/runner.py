@@ -13,6 +13,7 @@ from autotune.errors import BadInput
 from autotune.files import read_text
 from autotune.model.runs import TrialResult, TrialSpec
 from autotune.runtime.activate.hook import HOOKED_FILE
+from autotune.runtime.probe import source_files
 from autotune.trials import machine, secrets
 from autotune.trials.local import environment, outcome, trial_output
 from autotune.trials.local.control import Control, Rendezvous, stop_step
@@ -120,9 +121,13 @@ def _settings(spec: TrialSpec) -> str:
     cwd = Path(spec.cwd)
     texts = [*spec.files.values(), *commands.shell_scripts(spec.command, cwd).values()]
     envs = (*cwd.glob("*.env"), *cwd.glob(".env.*"), *(one / ".env" for one in cwd.parents))
-    for path in filter(os.path.isfile, (*commands.settings_files(spec.command, cwd), *envs)):
+    named = commands.settings_files(spec.command, cwd, source_files.SUFFIXES)
+    started = commands.in_folders(spec.command, cwd)
+    arguments = [at / word[1:] for at, words in started for word in words if word[:1] == "@"]
+    for path in filter(os.path.isfile, (*named, *envs, *arguments)):
         with contextlib.suppress(BadInput):
-            texts.append(read_text(path, _SETTINGS_BYTES))
+            text = read_text(path, _SETTINGS_BYTES)
+            texts.append(text.replace("\n", " ") if path in arguments else text)  # A word a line.
     return "\n".join(texts)
 
 
