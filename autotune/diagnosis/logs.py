@@ -191,10 +191,11 @@ def _by_writer(window: str) -> dict[str, list[str]]:
     """Lines without decoration, by the rank that wrote them, since ranks write in between."""
     lines = defaultdict(list)
     writer = ""
-    plain = _COLOUR.sub("", window).replace("\0", "").replace('\\"', '"')
+    plain = _COLOUR.sub("", window).replace("\0", "")
+    plain = re.sub(r'\\"|""', '"', plain)  # As JSON and CSV write a quote.
     unescaped = (  # A log in JSON spells its line breaks as a Windows path spells `torch\nn`.
         line if _WINDOWS_PATH.search(line) else line.replace("\\n", "\n")
-        for line in plain.splitlines()
+        for line in tracebacks.unwrapped(plain.splitlines())
     )
     for line in "\n".join(unescaped).split("\n"):
         if bar := job_facts.PROGRESS_BAR.search(line):

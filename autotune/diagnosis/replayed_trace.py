@@ -1,6 +1,7 @@
 """Replays a trace on its card, under the recorded setting and under the usual others."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from autotune import configs
 from autotune.diagnosis import tensor_uses
@@ -8,7 +9,7 @@ from autotune.diagnosis.answers import Prediction, Split
 from autotune.diagnosis.lifetimes import Lifetimes
 from autotune.diagnosis.steps import Steps
 from autotune.errors import BadInput
-from autotune.replay import USUAL_CONFIGS, ReplayResult, replay
+from autotune.replay import USUAL_CONFIGS, ReplayResult, replay, smallest_capacity
 from autotune.traces import Trace
 
 
@@ -32,7 +33,7 @@ class ReplayedTrace:
         self.reserved_bytes = trace.recorded_reserved_bytes or 0
         self.is_measured = self.reserved_bytes >= requested_bytes
         if self.reserved_bytes > (available_bytes or self.reserved_bytes):
-            self.is_measured &= not self._fits(self.recorded)  # On this card it would flush.
+            self.is_measured &= bool(self.missing_bytes)  # Else it would flush on this card.
         if not self.is_measured:
             self.reserved_bytes = max(self.recorded.peak_reserved_bytes, requested_bytes)
         self.unused_bytes = self.reserved_bytes - requested_bytes
@@ -62,12 +63,15 @@ class ReplayedTrace:
         return Prediction(config.text, result.peak_reserved_bytes, result.predicted_slowdown, fits)
 
     def _replay(self, config: configs.Config) -> ReplayResult:
-        """Replays on the card if the job fits there, and else on one without a limit."""
+        """Replays on the card. Where only the allocator is too large, it gives what that needs."""
         unlimited = replay(self.trace, config, prices=self._prices)
         if self._fits(unlimited):
             return unlimited
         limited = replay(self.trace, config, self.available_bytes, self._prices)
-        return unlimited if limited.oom else limited
+        if not limited.oom or self.missing_bytes:
+            return unlimited if limited.oom else limited
+        least_bytes = max(smallest_capacity(self.trace, config), (self.available_bytes or 0) + 1)
+        return replace(unlimited, peak_reserved_bytes=least_bytes)
 
     def _fits(self, result: ReplayResult) -> bool:
         return not self.available_bytes or result.peak_reserved_bytes <= self.available_bytes

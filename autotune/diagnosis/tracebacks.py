@@ -22,6 +22,7 @@ _FRAMES = [
         rf"^(?P<file>Cell) In ?\[\d+\], line {_LINE}",
     )
 ]
+_CUT_FRAME = re.compile(r'File "(?!.*", line \d+, in \S)')
 _MARKED = re.compile(r"(?:-+>|❱) *(\d{1,7})[ │]*(.*)")  # The line that ran, among its neighbours.
 _INLINE_CODE = re.compile(r"[,:]? +(\S.*)")  # A shortened paste has it beside its frame.
 _NUMBERED = re.compile(r"\d+(?: |$)")
@@ -35,6 +36,14 @@ _LINES_OF_AN_ERROR = 4  # Within which it says that memory ran out, if it was wr
 class Traceback(NamedTuple):
     stack: list[Frame]  # Innermost first.
     code: list[str]  # The line that each frame ran. It may hold secrets: never show it.
+
+
+def unwrapped(lines: list[str]) -> list[str]:
+    """Joins the lines that a terminal has cut at its width, if a frame's line shows such a cut."""
+    width = max(map(len, lines), default=0)
+    if not any(len(line) == width and _CUT_FRAME.search(line) for line in lines):
+        return lines
+    return "".join(line if len(line) == width else f"{line}\n" for line in lines).splitlines()
 
 
 def without_consequences(lines: Iterable[str], error_words: Sequence[str]) -> Iterator[str]:

@@ -302,3 +302,14 @@ def test_a_process_of_the_same_size_on_gpu_0_may_be_a_rank(diagnose, other, is_a
     others = f"Process 7 has {other} memory in use. This process has 19.70 GiB memory in use. "
     answer = diagnose(error("448.00 MiB", live="19.00 GiB", others=others))
     assert ("set_device" in answer.findings[0].next_step) == is_a_rank
+
+
+def test_frames_are_read_from_a_terminals_cut_lines_and_from_a_table(diagnose):
+    lines = traceback([*STEP, *LOSS], error("9.27 GiB"), "logits = logits.float()").splitlines()
+    whole = diagnose("\n".join(lines))
+    assert whole.culprit == "logits"
+    for width in (50, 67):
+        cut = (line[at : at + width] for line in lines for at in range(0, len(line) + 1, width))
+        assert diagnose("\n".join(filter(None, cut))).summary == whole.summary
+    cells = (line.replace('"', '""') for line in lines)
+    assert diagnose("".join(f'1700000000,"{cell}"\n' for cell in cells)).summary == whole.summary

@@ -2,6 +2,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from made_traces import GIB, MIB, RECORDED, Job, event, oom, segment, snapshot
@@ -218,3 +219,12 @@ def test_no_saving_is_promised_from_a_setting_that_does_not_fit():
     assert not any(one.fits for one in answer.predictions) and answer.winnable_bytes == 0
     (holes,) = (one for one in answer.findings if one.kind == "fragmentation")
     assert "None of the usual" in holes.message and "expandable" not in holes.next_step
+
+
+def test_an_allocator_that_misses_the_card_is_given_the_card_that_it_needs():
+    path = Path(__file__).parents[2] / "jobs/lstm/trace.csv.xz"
+    answer = api.diagnose(path, "13GiB")
+    needed_bytes = answer.peak_reserved_bytes
+    assert api.replay(path, "backend:native", needed_bytes - 2 * MIB).oom
+    assert not api.replay(path, "backend:native", needed_bytes).oom
+    assert 0 < answer.winnable_bytes < 2 * GIB
