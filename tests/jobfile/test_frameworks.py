@@ -45,7 +45,8 @@ FILES = {
     "told.py": '"""Try --gradient_accumulation_steps 8."""\n',
     "steps.yaml": "trainer: {callbacks: [{class_path: GradientAccumulationScheduler}]}\n",
     "ray.yaml": f"finetuning_type: lora\n{BATCH}: 1\nray_num_workers: 4\n",
-    "fsdp.yml": "micro_batch_size: 2\nfsdp_config: {activation_checkpointing: true}\n",
+    "fsdp.yml": f"micro_batch_size: 2\n{ACCUMULATE}: 1\n"
+    "fsdp_config: {activation_checkpointing: true}\n",
     "conf/same.yaml": "bs: 4\nbatch_size: ${bs}\ngrad_accum: ${bs}\n",
     "app.py": "@hydra.main(config_path='conf', config_name='main')\ndef main(cfg): pass\n",
     "conf/main.yaml": "defaults: [_self_, data: small, trainer: cpu, trial: null, optional x: y]\n",
@@ -81,6 +82,8 @@ def init(tmp_path):
         ("python t.py --batch_size 4 --update_freq 4", 16, "batch=4 accumulate=4"),
         ("python t.py --batch_size 16 --microbatch 2", 16, "batch=2"),
         ("python t.py --mini_batch_size 16 --mini_batch_chunk_size 2", 16, "batch=2"),
+        ("python t.py -b 4 optim_wrapper.accumulative_counts=8", 32, "batch=4 accumulate=8"),
+        (f"NPROC_PER_NODE=2 swift sft --{ACCUMULATE} 8", 16, "batch=1 accumulate=8 checkpointing="),
         ("python t.py new.yaml", 2, "checkpointing=true optimizer=adamw_torch"),
         (f"lmf train factory.yaml {ACCUMULATE}=8", 8, "accumulate=8 no_checkpointing=false"),
         ("CUDA_VISIBLE_DEVICES=0,1 llamafactory-cli train factory.yaml", 8, "batch=1"),
@@ -222,7 +225,8 @@ def test_another_point_is_written_in_the_jobs_own_syntax(init, line, command, fi
         ("python t.py -b 2 --gpus 4", "`--gpus` in the command may choose the GPUs"),
         ("python t.py -b 2 --gpu-ids 0 1", "`--gpu-ids` in the command may choose the GPUs"),
         ("yolo train batch=16 device=0,1", "`device` in the command may choose the GPUs"),
-        ("python t.py -b 4 optim.accumulative_counts=8", "has `optim.accumulative_counts`"),
+        ("python t.py -b 4 optim.accum_batches=8", "has `optim.accum_batches`"),
+        (f"swift sft --{BATCH} 1", f"No `{ACCUMULATE}` was found"),
         ("deepspeed --num_gpus 3 t.py --deepspeed_config ds.json", "32 is no multiple of 3"),
         ("python app.py data=huge", "`data/huge` is no file"),
         ("python a.py --batch 2 && python b.py --batch 4", "Several commands"),
@@ -269,7 +273,7 @@ def test_the_notes_use_the_job_files_names_and_say_that_compiling_is_slow(init):
 
 def test_checkpointing_that_another_key_turns_on_is_not_called_off(init):
     job, notes = init("axolotl train fsdp.yml")
-    assert list(job.parameters) == ["batch"]
+    assert list(job.parameters) == ["batch", "accumulate"]
     assert "`fsdp_config.activation_checkpointing` in fsdp.yml may or may not" in notes
 
 

@@ -74,7 +74,7 @@ _OWN = {
         "grad_accumulation_steps grad_accumulation grad_accum_steps grad_accum gradient_accum "
         "accumulation_steps accumulation accumulate_steps accumulate accum_steps accum_iter "
         "accum_iters accum_freq accum_count accum grad_accumulation_factor "
-        "gradient_accumulate_every update_freq"
+        "gradient_accumulate_every accumulative_counts update_freq"
     ),
     "whole": Key(
         "global_batch_size global_train_batch_size total_batch_size effective_batch_size "
@@ -142,6 +142,19 @@ FRAMEWORKS = (
         marks="sequence_len sample_packing",
         splits="tensor_parallel_size context_parallel_size",
         numerics="bf16 tf32",
+    ),
+    Framework(  # 4.6. It works out an accumulation that is not stated.
+        "ms-swift",
+        _TRAINER
+        | {
+            "batch": replace(_TRAINER["batch"], default="1"),
+            "accumulate": Key("gradient_accumulation_steps"),
+            "checkpointing": Key("gradient_checkpointing", "true", EITHER),
+            "workers": Key("dataloader_num_workers", "1"),
+        },
+        programs="swift",
+        splits="sequence_parallel_size",
+        numerics="tf32",
     ),
     Framework(  # 0.7
         "torchtune",

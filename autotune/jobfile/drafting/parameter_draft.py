@@ -75,11 +75,17 @@ class ParameterDraft:
         elif whole:
             return total * ranks
         else:
-            self.remarks.append(
-                "No accumulation was found. Without one, another batch changes the training. If "
-                "the job has an option for it or for a global batch, add that and run `init` again."
-            )
+            self.remarks.append(self._without_accumulation())
         return _on_all_ranks("batch * accumulate" if accumulate else "batch", ranks)
+
+    def _without_accumulation(self) -> str:
+        stated = self._today.values.get("accumulate")
+        if blocker := stated and self._today.blocker(stated.key):
+            return f"`{blocker.key}` rules accumulation out, so another batch changes the training."
+        return (
+            "No accumulation was found. Without one, another batch changes the training. If the "
+            "job has an option for it or for a global batch, add that and run `init` again."
+        )
 
     def _ranks_with_own_batches(self, ranks: int) -> int:
         """Ranks that share one model, as under tensor parallelism, count once."""

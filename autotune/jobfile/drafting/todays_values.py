@@ -237,6 +237,8 @@ class Today:
             where = " or ".join(("the command", *read)) if len(read) < 4 else "any file"
             what = "batch size" if self.row.is_open else f"`{keys['batch'].name}`"
             raise Unsure(f"No {what} was found in {where}. {_STATE_IT}")
+        if not (self.row.is_open or values.keys() & {"accumulate", "whole"}):
+            raise Unsure(f"No `{keys['accumulate'].name}` was found. {_STATE_IT}")
         if blocker := self.blocker(keys["batch"]):
             raise Unsure(f"`{blocker.key}` in {blocker.place} decides the batch size.")
 
