@@ -13,10 +13,12 @@ from autotune.cli.export import export
 from autotune.cli.patch import patch
 from autotune.cli.run import run
 from autotune.errors import BadInput
+from autotune.model.journal import Began
 from autotune.model.runs import RankResult
 from autotune.outputs.export import FORMATS
 from autotune.search.loop import run_search
 from autotune.search.store.folder import RunFolder
+from autotune.search.store.journal import Journal
 from autotune.search.verifying import verify
 
 SETTINGS = "hub_token: swordfish\n\n# Keep this.\nbatch: 2  # Small.\n"
@@ -207,6 +209,19 @@ def test_a_copy_searches_in_its_own_run_folder_and_never_runs_the_original(
         autotune_run(result.run_folder)
     with pytest.raises(BadInput, match=r"has a copy of.*--job-file"):
         verify(RunFolder(Path(result.run_folder)))
+
+
+def test_a_copied_run_folder_goes_on_as_a_search_of_its_own(result, trace):
+    def ids_after_a_search_in(name):
+        again = run_search(jobfile.load("job.yaml"), Path(name), cluster=cpu(trace), followers=())
+        assert again.resumed_trials == len(result.trials)
+        return [one.search_id for one in Journal(RunFolder(Path(name))).of(Began)]
+
+    original = ids_after_a_search_in("run")
+    shutil.copytree("run", "copy")
+    assert original != ids_after_a_search_in("copy") == ids_after_a_search_in("copy")
+    shutil.move("run", "moved")
+    assert ids_after_a_search_in("moved") == original
 
 
 def test_verify_leaves_a_users_folder_of_its_name(result, trace, tmp_path):

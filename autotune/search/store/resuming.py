@@ -66,7 +66,9 @@ def resume(folder: RunFolder, job: Job, marks: Mapping[str, str], say: Say) -> J
         return begin(folder, job, marks, say, "`spill` is lower than in the last result")
     if journal.damaged_lines:
         say(f"{journal.damaged_lines} damaged line(s) of {JOURNAL} are dropped, and done again.")
-    if journal.damaged_lines or not journal.of(Began):
+    if is_copy := _is_a_copy(folder, began):  # It must not replace the original in MLflow.
+        began.search_id = (journal.of(Began) or [began])[0].search_id = uuid.uuid4().hex
+    if is_copy or journal.damaged_lines or not journal.of(Began):
         journal.rewrite([*([] if journal.of(Began) else [began]), *journal.records])
     _write_manifest(folder, job, began)
     if runs := len(journal.observations()):
@@ -84,6 +86,15 @@ def begin(
     journal = Journal(folder)
     journal.rewrite([began])
     return journal
+
+
+def _is_a_copy(folder: RunFolder, began: Began) -> bool:
+    """Whether the same search still lies in the folder where its result was written."""
+    with contextlib.suppress(BadInput, OSError):
+        original = RunFolder(Path(folder.result().run_folder))
+        theirs = None if original.path.samefile(folder.path) else _manifest(original)
+        return bool(theirs and theirs.search_id == began.search_id)
+    return False
 
 
 def _spill_of_result(folder: RunFolder) -> int:
