@@ -165,6 +165,12 @@ def test_the_loaders_samples_count_only_where_a_backward_pass_follows(tmp_path):
     assert rank.largest_inputs == [4, 4, 4]
 
 
+def test_a_sampler_that_goes_on_beyond_its_length_keeps_giving_whole_batches(tmp_path):
+    endless = "class S(list): __iter__ = lambda _: iter(int, 1)\n"
+    script = endless + GRAPHS.replace("1), 4)", "1), 4, sampler=S(range(8)))")
+    assert run_script(tmp_path, script, steps=6).ranks[0].loaded_samples_per_step == [4] * 6
+
+
 READS = """
 import itertools, torch
 model = torch.nn.Linear(1, 1)

@@ -205,6 +205,22 @@ def test_gradients_that_the_job_handles_itself_are_compared(search_of, each_pass
     assert said in result.verdict.details[-1]
 
 
+@pytest.mark.parametrize(
+    ("interval", "batch"), [("8", 2), ("16 // batch", 16), ("48 // batch", 16)]
+)
+def test_an_average_with_an_interval_must_move_in_as_many_steps(search_of, interval, batch):
+    job = f"""batch = int(value)
+    if not n: optimizer, it = torch.optim.AdamW(model.parameters()), 0
+    if not n: ema = model.weight.detach().clone()
+    for _ in range(16 // batch):
+        time.sleep(0.01); (model(torch.ones(batch, 8)).mean() * batch / 16).backward(); it += 1
+        if it % ({interval}) == 0: ema.lerp_(model.weight.data, 0.1)
+    optimizer.step(); optimizer.zero_grad()"""
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert result.best.parameters == {"v": batch}
+    assert ("(an EMA) moves in 1 of its first" in result.verdict.details[-1]) == (batch == 2)
+
+
 @pytest.mark.parametrize("indent", ["    ", ""], ids=["each micro-batch", "each step"])
 def test_an_average_of_the_weights_must_be_updated_as_often(search_of, indent):
     job = f"""batch = int(value)
@@ -263,6 +279,17 @@ def test_a_new_micro_batch_is_seen_where_every_other_step_is_short(search_of):
     result = search_of(accumulating(20), [4, 16], steps=12, max_steps=12, samples_per_step=16)
     assert any("The micro-batch changes" in line for line in result.verdict.details)
     assert not any("on average" in warning for warning in result.warnings)
+
+
+def test_a_derived_limit_brings_a_word_on_what_else_counts_micro_batches(search_of):
+    job = """batch = int(value)
+    for it in range(1, 10**6):
+        time.sleep(0.01); model(torch.ones(batch, 8)).sum().backward()
+        if it % (16 // batch) == 0: mark_step()
+        if it == 3200 // batch: break"""
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert result.best.parameters == {"v": 16}
+    assert "such as a schedule's milestones" in " ".join(result.verdict.details)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ class _Reader:
             sizes = self.fresh[id(sampler)] = sizes if before else []
             if _is_torchs(sampler):
                 left = len(sampler.sampler) - sampler.batch_size * before
-                sizes.append(min(left, sampler.batch_size))
+                # A sampler may go on beyond its length, as MMEngine's endless one does.
+                sizes.append(left if 0 < left < sampler.batch_size else sampler.batch_size)
 
     def begin(self, sampler: Any) -> None:
         """Sees a new iterator. Unless the last ran to its end, its batches were only looked at."""

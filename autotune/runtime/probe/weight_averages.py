@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.runtime.probe.host_copies import HostCopies
 
-_MATRICES, _ELEMENTS, _LOOKS = 2, 128, 3
+_MATRICES, _ELEMENTS, _LOOKS, _MOST_FOLLOWED = 2, 128, 3, 8
 _NEAR = 0.5  # Of a weight's size. Two that were drawn apart differ by 1.4.
 
 
@@ -18,7 +18,8 @@ class WeightAverages:
     """Looks for tensors with nearly the values of two of `weights`, before three passes in a row.
 
     It also reads the buffers that are matrices, which batch norm's statistics are not. Each look
-    waits for the GPU and walks all objects, so it stops once one finds nothing new.
+    waits for the GPU and walks all objects, so it stops once one finds nothing new. The tensors
+    of the first look are also read at each update, which waits for nothing.
     """
 
     def __init__(self, torch: Any, weights: list[Any], copies: HostCopies) -> None:
@@ -26,11 +27,18 @@ class WeightAverages:
         matrices = [w for w in weights if copies.is_readable(w) and w.requires_grad and w.dim() > 1]
         self._weights = list(map(weakref.ref, matrices[len(matrices) // 2 :][:_MATRICES]))
         self._states: set[tuple[float, ...]] = set()
-        self._new_looks = 0
+        self._new_looks, self._copies = 0, copies
+        self._followed: list[tuple[Any, list[Any]]] = []  # Each with its values at the updates.
 
     @property
     def move_with_passes(self) -> bool:
         return self._new_looks == _LOOKS
+
+    def moves(self) -> list[int]:
+        """In how many updates each tensor had moved. Call it when the GPU has caught up."""
+        # As text, a NaN equals itself.
+        values = ([str(one.tolist()) for one in seen] for _, seen in self._followed)
+        return sorted(sum(map(str.__ne__, each, each[1:])) for each in values)
 
     def look(self) -> None:
         weights: list[Any] = [w for one in self._weights if self._is_readable(w := one())]
@@ -42,6 +50,8 @@ class WeightAverages:
 
     def see_update(self) -> None:
         """Any average has reason to move after an update, so the first two looks must hold none."""
+        for tensor, seen in self._followed:
+            seen += self._copies.of_starts([tensor()], _ELEMENTS)
         if self._new_looks < 2:
             self._weights = []
 
@@ -59,6 +69,8 @@ class WeightAverages:
                 for weight, theirs in starts:
                     if one.shape == weight.shape and _is_near(ours := _start(one), theirs):
                         found.add((*ours, one._version if one.dtype == weight.dtype else 0))
+                        if not self._states and len(self._followed) < _MOST_FOLLOWED:
+                            self._followed.append((weakref.ref(one), []))
         return found
 
 

@@ -7,6 +7,7 @@ from autotune.model.runs import LoopLimit
 from autotune.search.evidence.run_pair import RunPair
 
 DERIVE = "If the job counts that in micro-batches, derive its option from the batch too."
+ALL_ELSE = "all else that counts them, such as a schedule's milestones and the intervals of hooks"
 STEPS_AHEAD = 1.5  # A count that moves with each pass is up to a step ahead, and epochs round.
 
 _LONGER = 1.1  # Epochs round to whole steps.
@@ -22,6 +23,12 @@ def difference(pair: RunPair) -> str | None:
 def is_seen(pair: RunPair) -> bool:
     """Whether today's job ended by itself, or the runs' loops show limits that can be compared."""
     return pair.today.fell_short or bool(_steps_to_shared_limits(pair))
+
+
+def is_derived(pair: RunPair) -> bool:
+    """Whether a limit of the job's loops is another than today, as a count of micro-batches is."""
+    theirs, ours = (rank.loop_limits for rank in pair.ranks)
+    return any(theirs[place].end != ours[place].end for place in _steps_to_shared_limits(pair))
 
 
 def most_steps(run: Observation) -> float:
@@ -83,7 +90,10 @@ def _other_limit(pair: RunPair) -> str | None:
             f"left, and give that limit as `$(({start} + {{left}}))`."
         )
     elif own.end == usual.end:
-        cause = f"counts micro-batches up to {own.end:,}. Derive that limit from the batch too."
+        cause = (
+            f"counts micro-batches up to {own.end:,}. Derive that limit from the batch too, and "
+            f"{ALL_ELSE}."
+        )
     else:
         cause = (
             f"counts up to {own.end:,}, and today up to {usual.end:,}. If it counts steps or "

@@ -15,7 +15,7 @@ from autotune.search.evidence import (
     step_time,
 )
 from autotune.search.evidence.counted_work import ROUGH
-from autotune.search.evidence.job_length import DERIVE
+from autotune.search.evidence.job_length import DERIVE, STEPS_AHEAD
 from autotune.search.evidence.run_pair import RunPair
 
 _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
@@ -191,13 +191,23 @@ def _other_term(pair: RunPair) -> str | None:
 
 
 def _other_average(pair: RunPair) -> str | None:
-    """Names a running average, of the weights or in a buffer, that moves with each micro-batch."""
-    if not any(one.averages_each_pass for rank in pair.ranks for one in rank.gradients):
-        return None
-    return (
-        "The job updates an average of its weights (an EMA) with each micro-batch, or a buffer "
-        "such as a codebook, so that would span another number of steps. Update it once a step."
-    )
+    """Names a running average, of the weights or in a buffer, that follows the micro-batches."""
+    if any(one.averages_each_pass for rank in pair.ranks for one in rank.gradients):
+        return (
+            "The job updates an average of its weights (an EMA) with each micro-batch, or a buffer "
+            "such as a codebook, so that would span another number of steps. Update it once a "
+            "step. If an interval sets that, derive it from the batch."
+        )
+    before, after = (sum((one.average_moves for one in rank.gradients), ()) for rank in pair.ranks)
+    for theirs, ours in zip(before, after, strict=True) if len(before) == len(after) else ():
+        fewer, more = sorted((theirs, ours))
+        is_explained = fewer + STEPS_AHEAD >= more * min(pair.ratio, 1 / (pair.ratio or 1))
+        if is_explained and more - fewer > max(_LATER_STEPS, more / 3):
+            return (
+                f"An average of its weights (an EMA) moves in {ours} of its first steps, and "
+                f"today's in {theirs}. {DERIVE}"
+            )
+    return None
 
 
 def _follows(scale: float | None, ratio: float, least: float) -> bool:

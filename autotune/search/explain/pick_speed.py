@@ -145,8 +145,10 @@ def _other_micro_batches(today: Tried, chosen: Tried) -> Iterator[str]:
         "The micro-batch changes, and with it batch normalisation and any loss that compares the "
         "samples of a batch or is added for each one, as a router's is."
     )
-    todays_runs = (run for run in (*today.surveys, *today.repeats) if run.ok)
-    if not any(job_length.is_seen(RunPair(run, chosen.surveys[-1])) for run in todays_runs):
+    pairs = [RunPair(run, chosen.surveys[-1]) for run in (*today.surveys, *today.repeats) if run.ok]
+    if any(map(job_length.is_derived, pairs)):
+        text += f" The job's loop counts micro-batches, so also derive {job_length.ALL_ELSE}."
+    elif not any(map(job_length.is_seen, pairs)):
         text += (
             " If the job counts its length in micro-batches, as some do with iterations, it now "
             f"trains on {1 / ratio:.3g} times as many samples: derive that option from the batch."
