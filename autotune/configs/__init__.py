@@ -106,6 +106,12 @@ def environment(config: Config, fallback: Config | None = None) -> dict[str, str
     return variables | ({"AUTOTUNE_ALLOC_CONF": config.text} if config.bundled else {})
 
 
+def spelt_out(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables with torch's default in words, since `${NAME:-...}` replaces an empty one."""
+    empty = (name for name in _TORCH_VARIABLES if variables.get(name) == "")
+    return {**variables, **dict.fromkeys(empty, "expandable_segments:False")}
+
+
 def for_torch(variables: Mapping[str, str]) -> str:
     """The text that torch reads from these variables. The older name comes first."""
     return next((variables[name] for name in _TORCH_VARIABLES if name in variables), "")

@@ -79,7 +79,7 @@ class GradientNotes(NamedTuple):
     kept_share: float  # Of the passes' gradients, what the job did not remove between them.
     shrunk_by: float = 1  # After the last pass, by the job's own code.
     averages_each_pass: bool = False  # A running average of the weights moves between passes.
-    average_moves: tuple[int, ...] = ()  # In how many of the first steps each such average moved.
+    average_periods: tuple[float, ...] = ()  # The updates between the moves of each such average.
 
 
 class MatrixWidth(NamedTuple):

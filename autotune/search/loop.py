@@ -73,7 +73,7 @@ def check(job: Job, mode: Mode) -> Trace | None:
         return None
     trace = traces.load(job.trace)
     if mode == "predict":
-        TodaysSetting.of(with_scripts_setting(job))
+        TodaysSetting.of(with_scripts_setting(job)[0])
         job.space.for_torch(trace.stated_torch)
     return trace
 
@@ -99,7 +99,7 @@ def run_search(
     check_command(job)
     mode = mode_of(job, bool(ray_address or cluster))
     trace = check(job, mode)
-    job = with_scripts_setting(job) if mode == "predict" else job
+    job, doubts = with_scripts_setting(job) if mode == "predict" else (job, [])
     job, folder = with_its_spill(job), resuming.folder_of(job, out)
     if trace and folder.owns(trace.path):
         raise BadInput(
@@ -126,6 +126,7 @@ def run_search(
             journal.follow(listening)
             is_remote = bool(ray_address) and mode == "measure"
             with Session(job, folder, journal, make_cluster, say, is_remote) as session:
+                session.warnings += doubts
                 result, seen = _search(session, mode, trace)
             result.mlflow = Tracking(tracking_uri=tracking.without_password(uri))
             _write_exports(job, folder, result, say)

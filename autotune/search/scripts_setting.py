@@ -1,7 +1,13 @@
-"""Reads the allocator setting that a job's scripts choose, where no run can show it."""
+"""Reads what a job's scripts do with the allocator's variables, where no run can show it.
 
+Only a statement that always runs is taken at its word. Any other use gets a warning.
+"""
+
+import ast
+import contextlib
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from autotune import commands
 from autotune.errors import BadInput
@@ -9,52 +15,60 @@ from autotune.jobfile import Job
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
 _GIVES_WAY = "PYTORCH_ALLOC_CONF"  # To the other two, which an export also has.
-_IN_PYTHON = r"""(?m)^[^#\n]*environ(?:\[["']{0}["']\]\s*=(?!=)|\.setdefault\(\s*["']{0}["'],)"""
-_LOOKS = r"""(?m)^[^#\n]*(?:(?:get|getenv|setdefault)\(\s*["']{0}["']|["']{0}["'] +(?:not +)?in )"""
-_LITERAL = re.compile(r"""\s*["']([^"'\n]*)["']""")
+_NAME = f"(?P<name>{'|'.join(ALLOCATOR_VARIABLES)})"
+_VALUE = r"(?P<value>[^'\"$`\s}]+)"
+_ENTRY = rf"(?:os\.)?environ\['{_NAME}'\] = "
+_DEFAULTS = (
+    rf"(?:os\.)?environ\.setdefault\('{_NAME}', '{_VALUE}'\)$",
+    rf"{_ENTRY}[\w.]*get(?:env)?\('(?P=name)', '{_VALUE}'\)$",
+    rf"{_ENTRY}(?<='{_GIVES_WAY}'\] = )'{_VALUE}'$",
+    rf"""export {_NAME}=(?:"?\$\{{(?P=name):?-|(?<={_GIVES_WAY}=))["']?{_VALUE}[}}"']*(?:\s|$)""",
+)
 
 
-def with_scripts_setting(job: Job) -> Job:
-    """The job with its scripts' own choice under `env`, unless the user has given a setting.
+def with_scripts_setting(job: Job) -> tuple[Job, list[str]]:
+    """The job with its scripts' defaults under `env`, and warnings on what they may do.
 
     Raises BadInput if a script sets a variable whatever it is given.
     """
-    own: dict[str, str] = {}
-    for name, value, is_default in _assignments(job):
-        if not is_default and name != _GIVES_WAY:
+    shell = {job.path: job.command_line or ""} | commands.shell_scripts(
+        job.command or "", job.folder
+    )
+    python = {path: list(_statements(path)) for path in shell if path.suffix == ".py"}
+    given = {k: v for k, v in (job.allocator_env or {}).items() if k in ALLOCATOR_VARIABLES}
+    warnings = []
+    for path, text in shell.items():  # A shell script runs before the Python that it starts.
+        for name in _overridden(text, python.get(path, [])):
             raise BadInput(
                 f"{job.path}: its command or a script sets {name}, which would override the "
                 "result. Move that to `env`."
             )
-        own |= {name: value} if value else {}
-    is_given = any(name in (job.allocator_env or {}) for name in ALLOCATOR_VARIABLES)
-    return job if is_given else job.model_copy(update={"env": own | dict(job.env)})
+        for line in python.get(path) or re.findall(r"(?m)^(?!\s*#).+", text):
+            if found := next(filter(None, (re.match(one, line) for one in _DEFAULTS)), None):
+                given.setdefault(found["name"], found["value"])
+            elif found := re.search(_NAME, line):
+                warnings.append(
+                    f"{path.name} uses {found['name']}, and only a run can show how. If it chooses "
+                    "a setting, state that under `env`. If it overwrites the variable, the result "
+                    "has no effect. With `gpus: 0`, a run on the CPU finds both."
+                )
+    return job.model_copy(update={"env": dict(job.env) | given}), list(dict.fromkeys(warnings))
 
 
-def _assignments(job: Job) -> Iterator[tuple[str, str, bool]]:
-    """Each variable that is set, its value if that is written out, and whether it is a default."""
-    scripts = commands.shell_scripts(job.command or "", job.folder)
-    for name in ALLOCATOR_VARIABLES:
-        for text in (job.command_line or "", *scripts.values()):
-            yield from ((name, *found) for found in _in_shell(text, name))
-        for path in (path for path in scripts if path.suffix == ".py"):
-            yield from ((name, *one) for one in _in_python(path.read_text(errors="replace"), name))
+def _statements(path: Path) -> Iterator[str]:
+    """A Python script's outermost statements, each in one spelling."""
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+        yield from map(ast.unparse, ast.parse(path.read_bytes()).body)
 
 
-def _in_shell(text: str, name: str) -> Iterator[tuple[str, bool]]:
-    has_looked = False
-    for words in commands.simple_commands(text):
-        for word in (word.text for word in words):
-            has_looked |= bool(re.search(rf"\$\{{?{name}", word))
-            if found := re.search(rf"\$\{{{name}(?=:?=)|^{name}=(?:\$\{{{name})?", word):
-                value = word[found.end() :].lstrip(":-=").removesuffix("}")
-                yield "" if set(value) & set("$`") else value, has_looked
-            elif word == name and words[0].text == "unset":
-                yield "", has_looked
-
-
-def _in_python(source: str, name: str) -> Iterator[tuple[str, bool]]:
-    for found in re.finditer(_IN_PYTHON.format(name), source):
-        so_far = source[: found.end()] + source[found.end() :].partition("\n")[0]
-        literal = _LITERAL.match(source, found.end())
-        yield literal[1] if literal else "", bool(re.search(_LOOKS.format(name), so_far))
+def _overridden(shell: str, statements: list[str]) -> Iterator[str]:
+    """Yields each variable that a script sets or unsets, without having looked at it."""
+    for name in (name for name in ALLOCATOR_VARIABLES if name != _GIVES_WAY):
+        for words in ([word.text for word in one] for one in commands.simple_commands(shell)):
+            if any(re.search(rf"\$\{{?{name}", word) for word in words):
+                break
+            if any(w.startswith(f"{name}=") or (w == name and words[0] == "unset") for w in words):
+                yield name
+    for found in filter(None, (re.match(rf"{_ENTRY}'", one) for one in statements)):
+        if found["name"] != _GIVES_WAY:
+            yield found["name"]

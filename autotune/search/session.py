@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from statistics import fmean
 
-from autotune import traces
+from autotune import configs, traces
 from autotune.doctor import prices
 from autotune.errors import JobBroken
 from autotune.jobfile import Job
@@ -162,6 +162,7 @@ class Session(ExitStack):
         # A recording is cut short by nothing but the real card. Turns hold more than one cache.
         is_capped = (order.purpose in CAPPED or first.config.on_demand) and not order.turns
         is_unset = order.exported_script or self._runs_as_it_is(order)
+        variables = {} if is_unset else todays_setting.environment(first.config)
         spec = trials.TrialSpec(
             name=f"{number:02d}-{order.purpose}-{'in-turn' if order.turns else first.family}",
             command=job.command or "",
@@ -170,7 +171,7 @@ class Session(ExitStack):
             files=job.trial_files,
             config=todays_setting.whole(first.config).text,
             is_config_checked=self.job.allocator_env is not None,
-            allocator_env={} if is_unset else todays_setting.environment(first.config),
+            allocator_env=configs.spelt_out(variables) if self._own_setting else variables,
             exported_script=order.exported_script,
             mode=_MODES.get(order.purpose, "timed"),
             steps=order.steps,

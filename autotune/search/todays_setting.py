@@ -66,9 +66,10 @@ class TodaysSetting:
         return configs.parse(",".join(f"{key}:{value}" for key, value in options.items()))
 
     def environment(self, config: Config, fallback: Config | None = None) -> dict[str, str]:
-        return configs.environment(
-            self.whole(config), self.whole(fallback or Config(configs.DEFAULT))
-        )
+        """The variables for `config`. Where the job has a setting, they must take its place."""
+        usual = Config(configs.DEFAULT)
+        variables = configs.environment(self.whole(config), self.whole(fallback or usual))
+        return variables if self.config == usual else configs.spelt_out(variables)
 
 
 def without(config: Config, *names: str) -> Config:

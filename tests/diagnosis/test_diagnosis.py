@@ -228,3 +228,9 @@ def test_an_allocator_that_misses_the_card_is_given_the_card_that_it_needs():
     assert api.replay(path, "backend:native", needed_bytes - 2 * MIB).oom
     assert not api.replay(path, "backend:native", needed_bytes).oom
     assert 0 < answer.winnable_bytes < 2 * GIB
+
+
+def test_the_free_setting_is_named_wherever_it_makes_the_job_fit():
+    path = Path(__file__).parents[1] / "data/traces/gpt2_fixed.csv.xz"
+    findings = {one.kind: one for one in api.diagnose(path, "27201MiB").findings}
+    assert "expandable_segments:True` first" in findings["fragmentation"].next_step

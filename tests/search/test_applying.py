@@ -117,10 +117,30 @@ def test_the_patch_fits_one_place_only(result, trace):
 def test_no_file_is_patched_unless_all_can_be(result, trace):
     Path("more.yaml").write_text("other: 8\n")
     searched_again(trace, JOB.replace('"{batch}"}}', '"{batch}"}, more.yaml: {other: "{other}"}}'))
-    Path("more.yaml").write_text("other: [8, 8]\n")
-    with pytest.raises(BadInput, match="holds several values"):
+    Path("more.yaml").write_text("renamed: 8\n")
+    with pytest.raises(BadInput, match="no longer has `other`"):
         patch("run")
     assert Path("sft.yaml").read_text() == SETTINGS
+
+
+def test_only_the_searched_values_are_patched_and_in_place(result, trace, capsys):
+    searched_again(trace, JOB.replace('{batch: "', '{new.key: "{other}", batch: "'))
+    Path("job.yaml").write_text(JOB.replace('{batch: "', '{rate: "1", batch: "'))
+    os.link("sft.yaml", "twin.yaml")
+    patch("run")
+    assert Path("twin.yaml").read_text() == SETTINGS.replace("2", "8") + "new:\n  key: 2\n"
+    assert "batch=8, was 2." in capsys.readouterr().err
+
+
+def test_a_copy_of_the_project_never_patches_the_original(result, tmp_path, monkeypatch):
+    job = tmp_path / "jobs/sft"
+    monkeypatch.chdir(shutil.copytree(job, tmp_path / "copy"))
+    with pytest.raises(BadInput, match="outside this folder"):
+        patch(str(shutil.copytree("run", "fetched")))
+    Path("job.yaml").unlink()
+    patch("run")
+    assert "batch: 8" in Path("sft.yaml").read_text()
+    assert (job / "sft.yaml").read_text() == SETTINGS
 
 
 @pytest.mark.parametrize("source", ["run", "run/best.env", "run/best.sh"])

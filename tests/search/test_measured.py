@@ -9,10 +9,12 @@ from stand_in_gpu import MIB, Local, Simulated, configs_of, write_trace
 from trial_jobs import PYTHON
 
 from autotune import traces
-from autotune.configs import DEFAULT, EXPANDABLE
+from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.errors import BadInput, JobBroken
+from autotune.jobfile.job import config_in
 from autotune.outputs import progress, terminal
 from autotune.outputs.export import read_env_file
+from autotune.search.todays_setting import TodaysSetting
 from autotune.trials.local.runner import run_trial
 from autotune.trials.protection.refusals import NETWORK_WARNING
 
@@ -191,6 +193,18 @@ def test_a_rehearsal_shows_the_setting_that_the_script_chooses(search, tmp_path)
     result = search(Local(), f"command: {PYTHON} train.py\ngpus: 0\ntrace: trace.csv\n")
     assert result.baselines.current.config == "backend:native,max_split_size_mb:128"
     assert "per_process_memory_fraction:0.5" in result.apply.variables["PYTORCH_ALLOC_CONF"]
+
+
+def test_torchs_default_takes_the_place_of_a_shells_default(search, tmp_path):
+    (tmp_path / "go.sh").write_text(
+        'export PYTORCH_CUDA_ALLOC_CONF="${PYTORCH_CUDA_ALLOC_CONF:-max_split_size_mb:128}"\n'
+        f"{PYTHON} -c 'import torch, autotune.runtime; autotune.runtime.mark_step()'"
+    )
+    result = search(Local(), "command: sh go.sh\ngpus: 0\ntrace: trace.csv\n")
+    assert result.baselines.current.config == "backend:native,max_split_size_mb:128"
+    todays = TodaysSetting(Config(result.baselines.current.config))
+    variables = todays.environment(Config(DEFAULT))
+    assert all(variables.values()) and config_in(variables, "") == Config(DEFAULT)
 
 
 class OnTheCpu(Simulated):

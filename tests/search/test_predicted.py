@@ -335,11 +335,10 @@ CAPPED = "expandable_segments:True,per_process_memory_fraction:0.5"
     ("script", "text"),
     [
         ("t.py", "os.environ.setdefault('NAME', 'VALUE')"),
-        ("t.py", "if 'NAME' not in os.environ:\n    os.environ['NAME'] = 'VALUE'"),
+        ("t.py", "os.environ['NAME'] = os.environ.get('NAME', 'VALUE')"),
         ("t.py", "# os.environ['NAME'] = ''\nos.environ['PYTORCH_ALLOC_CONF'] = \"VALUE\""),
         ("t.sh", '# NAME=1\nexport NAME="${NAME:-VALUE}"'),
-        ("t.sh", ": ${NAME:=VALUE}"),
-        ("t.sh", 'if [ -z "$NAME" ]; then export NAME=VALUE; fi'),
+        ("t.sh", "export PYTORCH_ALLOC_CONF='VALUE'  # Needed."),
     ],
 )
 def test_a_scripts_default_is_the_present_setting(search, tmp_path, script, text):
@@ -353,7 +352,7 @@ def test_a_scripts_default_is_the_present_setting(search, tmp_path, script, text
 @pytest.mark.parametrize(
     ("script", "text"),
     [
-        ("t.py", "os.environ['NAME'] = own\nprint(os.environ.get('NAME'))"),
+        ("t.py", "os.environ['NAME'] = 'a:1'\nprint(os.environ.get('NAME'))"),
         ("t.sh", "export NAME=max_split_size_mb:128\necho $NAME"),
         ("t.sh", "unset OTHER NAME"),
     ],
@@ -362,3 +361,20 @@ def test_a_script_that_would_override_the_result_is_refused(search, tmp_path, sc
     (tmp_path / script).write_text(text.replace("NAME", "PYTORCH_CUDA_ALLOC_CONF"))
     with pytest.raises(BadInput, match="sets PYTORCH_CUDA_ALLOC_CONF, which would override"):
         search(text=f"trace: trace.csv\ncommand: ./{script}\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "text"),
+    [
+        ("t.py", "if os.name == 'nt':\n    os.environ['NAME'] = 'VALUE'"),
+        ("t.py", "os.environ.update(NAME=own)"),
+        ("t.sh", 'NAME="${NAME:-VALUE}"'),
+        ("t.sh", 'if [ "$LOW" ]; then\n  export NAME=${NAME:-VALUE}\nfi'),
+    ],
+)
+def test_a_use_that_may_not_take_effect_is_no_present_setting(search, tmp_path, script, text):
+    text = text.replace("NAME", "PYTORCH_CUDA_ALLOC_CONF").replace("VALUE", CAPPED)
+    (tmp_path / script).write_text(text)
+    result = search(text=f"trace: trace.csv\ncommand: ./{script}\nspace: {{native: }}\n")
+    assert (result.verdict.kind, result.baselines.current) == ("one_liner", None)
+    assert any(f"{script} uses PYTORCH_CUDA_ALLOC_CONF" in one for one in result.warnings)

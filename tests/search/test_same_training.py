@@ -206,7 +206,7 @@ def test_gradients_that_the_job_handles_itself_are_compared(search_of, each_pass
 
 
 @pytest.mark.parametrize(
-    ("interval", "batch"), [("8", 2), ("16 // batch", 16), ("48 // batch", 16)]
+    ("interval", "batch"), [("8", 2), ("40", 2), ("16 // batch", 16), ("48 // batch", 16)]
 )
 def test_an_average_with_an_interval_must_move_in_as_many_steps(search_of, interval, batch):
     job = f"""batch = int(value)
@@ -218,7 +218,7 @@ def test_an_average_with_an_interval_must_move_in_as_many_steps(search_of, inter
     optimizer.step(); optimizer.zero_grad()"""
     result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
     assert result.best.parameters == {"v": batch}
-    assert ("(an EMA) moves in 1 of its first" in result.verdict.details[-1]) == (batch == 2)
+    assert ("(an EMA) moves in fewer of its" in result.verdict.details[-1]) == (batch == 2)
 
 
 @pytest.mark.parametrize("indent", ["    ", ""], ids=["each micro-batch", "each step"])

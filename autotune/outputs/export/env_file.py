@@ -67,7 +67,7 @@ def checked(source: Path, variables: dict[str, str]) -> dict[str, str]:
         if config.bundled != (name == CONFIG_VARIABLE):
             right = CONFIG_VARIABLE if config.bundled else ALLOCATOR_VARIABLES[0]
             raise BadInput(f"{source}, {name}: the {config.backend} backend belongs in {right}.")
-        spelt[name] = configs.environment(config)[name]
+        spelt[name] = configs.spelt_out(configs.environment(config))[name]
     return spelt
 
 

@@ -124,7 +124,7 @@ class _Followed:
             "kept_share": kept / passes if passes and not is_restored else 1,
             "shrunk_by": 1 if is_cleared else max(shrunk_by, 1),
             "averages_each_pass": self.averages.move_with_passes,
-            "average_moves": self.averages.moves(),
+            "average_periods": self.averages.periods(),
         }
 
     def _after_last_passes(self) -> list[list[Any]]:

@@ -34,11 +34,17 @@ class WeightAverages:
     def move_with_passes(self) -> bool:
         return self._new_looks == _LOOKS
 
-    def moves(self) -> list[int]:
-        """In how many updates each tensor had moved. Call it when the GPU has caught up."""
-        # As text, a NaN equals itself.
-        values = ([str(one.tolist()) for one in seen] for _, seen in self._followed)
-        return sorted(sum(map(str.__ne__, each, each[1:])) for each in values)
+    def periods(self) -> list[float]:
+        """The updates between each tensor's moves, or all of them if it never moved.
+
+        Call it when the GPU has caught up.
+        """
+        found = []
+        for _, seen in self._followed:
+            values = [str(one.tolist()) for one in seen]  # As text, a NaN equals itself.
+            moves = [at + 1 for at in range(1, len(values)) if values[at] != values[at - 1]]
+            found.append(moves[-1] / len(moves) if moves else len(values) + 1)
+        return sorted(found)
 
     def look(self) -> None:
         weights: list[Any] = [w for one in self._weights if self._is_readable(w := one())]

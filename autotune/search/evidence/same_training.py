@@ -15,12 +15,13 @@ from autotune.search.evidence import (
     step_time,
 )
 from autotune.search.evidence.counted_work import ROUGH
-from autotune.search.evidence.job_length import DERIVE, STEPS_AHEAD
+from autotune.search.evidence.job_length import DERIVE
 from autotune.search.evidence.run_pair import RunPair
 
 _MOST_UNTRAINED = 0.1  # Of the steps, beyond today's share. Jobs skip a loss that is not finite.
 _OTHER_FILL = 0.1  # Of a step's mean samples. A run cuts its last epoch short.
 _LATER_STEPS = 2  # A start that falls within a step shows late, or early.
+_OTHER_PERIOD = 1.5  # Times the steps between the moves of an average.
 _FIRST_LOSSES, _ALIKE = 3, 0.2  # Steps, and the share by which their batches may differ.
 # Of the passes, as logarithms. Losses and gradients differ by less through chance.
 _CLEAR_IN_LOSSES, _CLEAR_IN_SIZES = 0.5, 1.0
@@ -198,14 +199,13 @@ def _other_average(pair: RunPair) -> str | None:
             "such as a codebook, so that would span another number of steps. Update it once a "
             "step. If an interval sets that, derive it from the batch."
         )
-    before, after = (sum((one.average_moves for one in rank.gradients), ()) for rank in pair.ranks)
+    before, after = (sum((one.average_periods for one in r.gradients), ()) for r in pair.ranks)
     for theirs, ours in zip(before, after, strict=True) if len(before) == len(after) else ():
-        fewer, more = sorted((theirs, ours))
-        is_explained = fewer + STEPS_AHEAD >= more * min(pair.ratio, 1 / (pair.ratio or 1))
-        if is_explained and more - fewer > max(_LATER_STEPS, more / 3):
+        slower = ours / theirs if pair.ratio < 1 else theirs / ours  # With the fewer passes.
+        if slower > _OTHER_PERIOD:
             return (
-                f"An average of its weights (an EMA) moves in {ours} of its first steps, and "
-                f"today's in {theirs}. {DERIVE}"
+                "An average or a copy of its weights (an EMA) moves in "
+                f"{'fewer' if ours > theirs else 'more'} of its steps than today. {DERIVE}"
             )
     return None
 

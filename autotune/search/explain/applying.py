@@ -53,6 +53,12 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
         needs=needs,
         patch=PATCH if changes else None,
         patch_text=changes,
+        new_keys={
+            _from(root, job, name): [
+                key for key in picked.real_files[name] if key not in file.values
+            ]
+            for name, file in job.originals.items()
+        },
         commands=[own] if _needs_its_job_file(job, point) else lines,
     )
 
@@ -83,7 +89,7 @@ def _needs(job: Job, point: Parameters, root: Path) -> Needs:
         if value != today.real_env[name] and not in_settings(f"{name}={value}")
     }
     files = {
-        os.path.relpath(locate(Path(name), job.folder), root): {  # A link may be moved later.
+        _from(root, job, name): {
             key: text
             for key, text in picked.real_files[name].items()
             if not in_settings(f"{key}={text}")
@@ -99,6 +105,11 @@ def _needs(job: Job, point: Parameters, root: Path) -> Needs:
     return Needs(command=in_command, env=env, files=files, folder=str(root) if files else "")
 
 
+def _from(root: Path, job: Job, name: str) -> str:
+    """A settings file's path from `root`. A link is not followed, since it may be moved later."""
+    return os.path.relpath(locate(Path(name), job.folder), root)
+
+
 def _needs_its_job_file(job: Job, point: Parameters) -> bool:
     """Whether a line of its own would show a secret, lose a value or freeze a variable.
 
@@ -107,11 +118,17 @@ def _needs_its_job_file(job: Job, point: Parameters) -> bool:
     """
     picked = job.at(point)
     line = picked.command_line or ""
-    return "$" in (job.output_dir or "") or any(
-        (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
-        or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
-        or name == "PYTHONPATH"
-        for name, value in picked.real_env.items()
+    entries = (entry for file in picked.real_files.values() for entry in file.items())
+    is_left_out = any(in_settings(f"{key}={text}") for key, text in entries)  # Of `needs`.
+    return (
+        is_left_out
+        or "$" in (job.output_dir or "")
+        or any(
+            (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
+            or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
+            or name == "PYTHONPATH"
+            for name, value in picked.real_env.items()
+        )
     )
 
 
