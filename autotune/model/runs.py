@@ -145,6 +145,7 @@ class RankResult(BaseModel):
     unread_batches: int = 0  # Those that it counted as done without reading them.
     dropped_share: float = 0.0  # Of the longest loader's samples, by `drop_last`.
     dataset_copies: int = 1  # The workers that may each read all of an IterableDataset.
+    stream_items: int = 0  # At which those workers together cut an epoch, if they do.
     loader_workers: int | None = None  # Of the DataLoader that it waited for longest.
     loader_pins: bool | None = None
     losses: list[float] = []  # One per step, as seen at `backward`.
@@ -156,6 +157,7 @@ class RankResult(BaseModel):
     learning_rates: list[list[float]] = []  # For each step, those of the optimizer's groups.
     mean_rates_ahead: list[float] = []  # Over 2, 4, 8, ... times the steps, by torch's scheduler.
     loop_limits: dict[str, LoopLimit] = {}  # By their place in the source.
+    slices: dict[int, int] = {}  # What each running `itertools.islice` had given, by its stop.
     trace_problem: str = ""  # Why a recording left no trace.
     inspection: Inspection | None = None
 

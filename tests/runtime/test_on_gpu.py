@@ -255,6 +255,7 @@ while True:
         for mode in ("survey", "timed")
     )
     assert surveyed.gradients[0].averages_each_pass and surveyed.passes_per_step == [4] * 6
+    assert surveyed.gradients[0].average_periods == (1.25,)  # It moved in each of four updates.
     assert surveyed.loss_terms == {"1": [4 * 3 / 2] * 5}
     assert surveyed.peak_requested_bytes == timed.peak_requested_bytes
 

@@ -337,3 +337,27 @@ def test_a_schedule_is_compared_beyond_the_trial(search_of, kind):
     for _ in range({"passes" if kind == "each pass" else 1}): rates.step()"""
     said = rejections(search_of, job, len(SCHEDULES[kind]))
     assert list(said) == [1] and "times today's on average" in said[1]
+
+
+@pytest.mark.parametrize(("stop", "batch"), [("400", 2), ("24", 2), ("800 // batch", 16)])
+def test_an_epoch_that_a_slice_cuts_must_have_as_many_steps(search_of, stop, batch):
+    job = f"""import itertools; batch = int(value)
+    for it, rows in enumerate(iter(epoch := itertools.islice(iter(int, 1), {stop})), 1):
+        time.sleep(0.01); model(torch.ones(batch, 8)).sum().backward()
+        if it % (16 // batch) == 0: mark_step()"""
+    result = search_of(job, [2, 16], steps=14, max_steps=14, samples_per_step=16)
+    assert result.best.parameters == {"v": batch}
+    assert (f"cuts its data after {stop} micro" in result.verdict.details[-1]) == (batch == 2)
+
+
+@pytest.mark.parametrize("items", ["1000", "1000 // max(workers, 1)"])
+def test_workers_must_not_multiply_an_epoch(search_of, items):
+    job = f"""import itertools; workers = int(value)
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            getattr(torch.utils.data.get_worker_info(), "seed", 0)
+            return itertools.islice(itertools.repeat(torch.ones(8)), {items})
+    for rows in torch.utils.data.DataLoader(Stream(), 4, num_workers=workers):
+        model(rows).sum().backward(); mark_step()"""
+    said = " ".join(search_of(job, [0, 2], steps=12, max_steps=12).verdict.details)
+    assert ("give 2,000 items in an epoch, and today's 1,000" in said) == (items == "1000")

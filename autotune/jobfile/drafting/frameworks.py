@@ -86,13 +86,16 @@ _OWN = {
         "checkpoint_activations",
         other=EITHER,
     ),
-    "workers": Key("num_workers dataloader_num_workers workers"),
+    "workers": Key("num_workers dataloader_num_workers num_worker_per_gpu workers"),
     "pinned": Key("pin_memory dataloader_pin_memory pin_mem", other=_ON),
     "optimizer": Key("fused", other=_ON),
     "compile": Key("compile torch_compile", other=_ON),
 }
-# Where one of these keys of Lightning and TRL is a whole number, it counts micro-batches.
-IN_BATCHES = "limit_train_batches overfit_batches val_check_interval steps_per_generation"
+# Where one of these keys of Lightning, TRL and GluonTS is a whole number, it counts micro-batches.
+IN_BATCHES = (
+    "limit_train_batches overfit_batches val_check_interval steps_per_generation "
+    "num_batches_per_epoch"
+)
 # Accelerate's keys with the number of GPUs that share one batch.
 SPLITS = tuple(f"parallelism_config_{kind}_size" for kind in ("tp", "cp", "sp"))
 # Beside one of these, a plain batch size is the samples of a step.

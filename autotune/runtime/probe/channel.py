@@ -5,6 +5,7 @@
 | `<pid>.steps` | a rank, at each step's end | a line with the step's number and the time |
 | `<pid>.batches` | a DataLoader's worker | a line for each batch, with its loader and its time |
 | `<number>.copies` | a DataLoader's worker | nothing: so many may each read a whole dataset |
+| `<number>.items` | a reader of an IterableDataset | nothing: all workers cut an epoch at so many |
 | `<pid>.enough` | a rank | nothing: it asks for the trial to stop |
 | `<pid>.csv`, then `<pid>.json` | a rank, when it stops or exits | its trace, and its report |
 | `stop` | the runner | the step after which every rank stops |
@@ -42,12 +43,12 @@ class Channel:
         with contextlib.suppress(OSError):  # A worker may outlive the trial's folder.
             self._append("batches", loader, seconds)
 
-    def tell_copies(self, workers: int) -> None:
+    def tell_count(self, suffix: str, count: int) -> None:
         with contextlib.suppress(OSError):
-            (self._folder / f"{workers}.copies").touch()
+            (self._folder / f"{count}.{suffix}").touch()
 
-    def dataset_copies(self) -> int:
-        return max((int(path.stem) for path in self._folder.glob("*.copies")), default=1)
+    def highest_count(self, suffix: str) -> int:
+        return max((int(path.stem) for path in self._folder.glob(f"*.{suffix}")), default=0)
 
     def seconds_per_batch(self) -> dict[int, float]:
         """Each loader's pace, from the later half of each worker's batches."""

@@ -17,6 +17,7 @@ from statistics import median_high
 from typing import Any, NamedTuple
 
 from autotune.runtime.patching import call_around
+from autotune.runtime.probe import slices
 from autotune.runtime.probe.channel import Channel
 from autotune.runtime.probe.timeline import increments
 
@@ -48,7 +49,17 @@ def watch_loaders(torch: Any, channel: Channel, loaders: Callable[[], Loaders]) 
             channel.tell_batch(seed - number, (time.perf_counter() - began) / workers)
             if is_stream and id(worker) not in informed:  # Then it cannot know its share.
                 informed.add(id(worker))
-                channel.tell_copies(workers)
+                channel.tell_count("copies", workers)
+
+        return end
+
+    def on_stream(arguments: Any, _named: Any) -> Leave:
+        def end(_: Any) -> None:
+            stop, _ = slices.state_of(getattr(arguments[0], "dataset_iter", None))
+            if stop:
+                worker = torch.utils.data.get_worker_info()
+                workers = object.__getattribute__(worker, "num_workers") if worker else 1
+                channel.tell_count("items", stop * workers)
 
         return end
 
@@ -58,6 +69,7 @@ def watch_loaders(torch: Any, channel: Channel, loaders: Callable[[], Loaders]) 
     torch.utils.data._utils.worker.WorkerInfo.__getattribute__ = on_question
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         call_around(torch, fetcher, "fetch", on_fetch)
+    call_around(torch, fetch._IterableDatasetFetcher, "__init__", on_stream)
     call_around(torch, module.DataLoader, "__iter__", lambda a, _: loaders().begin_epoch(a[0]))
     call_around(torch, module._BaseDataLoaderIter, "__next__", on_next)
 
@@ -196,7 +208,8 @@ class Loaders:
         ]
         needed += _needed_by_a_prefetcher(ends, work)
         record = {"worker_seconds_per_step": needed, "restart_seconds": self._restarts(ends)}
-        record["dataset_copies"] = channel.dataset_copies()
+        record["dataset_copies"] = channel.highest_count("copies") or 1
+        record["stream_items"] = channel.highest_count("items")
         if not (waits := ends[-1].waits):
             return record
         workers, pins = max(waits, key=lambda kind: waits[kind] - ends[0].waits.get(kind, 0.0))

@@ -20,7 +20,15 @@ from typing import Any
 from autotune.runtime.activations.tally import tally
 from autotune.runtime.events import Events
 from autotune.runtime.patching import after_import, call_around, call_before
-from autotune.runtime.probe import devices, figures, loop_limits, readback, rendezvous, source_files
+from autotune.runtime.probe import (
+    devices,
+    figures,
+    loop_limits,
+    readback,
+    rendezvous,
+    slices,
+    source_files,
+)
 from autotune.runtime.probe.allocator_switcher import AllocatorSwitcher
 from autotune.runtime.probe.channel import Channel
 from autotune.runtime.probe.gradients import Gradients
@@ -260,6 +268,7 @@ class Probe:
             record["inspection"] = self._inspector.report(self._steps)
         if stopped:
             record["loop_limits"] = loop_limits.of_this_thread()
+            record["slices"] = slices.of_this_process()
             record["mean_rates_ahead"] = self._rates.means_ahead()
         if self._loaded and stopped:  # Last, since loading may take memory.
             record["batch_cap"] = self._loaded.cap(set(record["largest_batch_per_step"]) - {0})

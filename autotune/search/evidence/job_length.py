@@ -12,12 +12,28 @@ STEPS_AHEAD = 1.5  # A count that moves with each pass is up to a step ahead, an
 
 _LONGER = 1.1  # Epochs round to whole steps.
 _ROUGHLY = 0.2  # A count of a few steps may be off by one.
+_SHORTEST_SLICE, _READ_AHEAD = 20, 2  # Batches. A shorter slice may follow the passes by chance.
 _ENDLESS_EPOCH = 100_000  # Steps. Such a length stands for a stream that the job ends otherwise.
 
 
 def difference(pair: RunPair) -> str | None:
     """Says why a run's length differs."""
-    return _longer(pair) or _other_epoch(pair) or _other_limit(pair)
+    return _longer(pair) or _other_epoch(pair) or _other_limit(pair) or _other_slice(pair)
+
+
+def other_stream(pair: RunPair) -> str | None:
+    """Names an IterableDataset that gives each worker an epoch of its own."""
+    theirs, ours = pair.ranks
+    if not (theirs.stream_items and ours.stream_items):
+        return None
+    more = ours.stream_items / theirs.stream_items
+    is_the_same = any(math.isclose(more, one, rel_tol=_ROUGHLY) for one in (1, pair.ratio))
+    if is_the_same or (theirs.loader_workers or 1) == (ours.loader_workers or 1):
+        return None
+    return (
+        f"Its workers together give {ours.stream_items:,} items in an epoch, and today's "
+        f"{theirs.stream_items:,}. Divide the dataset's length by the workers."
+    )
 
 
 def is_seen(pair: RunPair) -> bool:
@@ -103,6 +119,22 @@ def _other_limit(pair: RunPair) -> str | None:
         f"Unless the job ends sooner, it would train for {'more' if ours > theirs else 'fewer'} "
         f"steps than today: {place} {cause}"
     )
+
+
+def _other_slice(pair: RunPair) -> str | None:
+    """Names an `islice` that ends an epoch, or the job, after a fixed number of micro-batches."""
+    theirs, ours = pair.ranks
+    most = min(_ENDLESS_EPOCH, most_steps(pair.today), theirs.epoch_steps or math.inf)
+    for stop in sorted(theirs.slices.keys() & ours.slices.keys()):
+        passes = [sum(rank.passes_per_step) for rank in pair.ranks]
+        ahead = ((rank.slices[stop] - n) % stop for rank, n in zip(pair.ranks, passes, strict=True))
+        steps = stop * pair.today.steps_done / max(passes[0], passes[0] * pair.ratio, 1)
+        if stop >= _SHORTEST_SLICE and max(ahead) <= _READ_AHEAD and _LONGER * steps < most:
+            return (
+                f"An `islice` cuts its data after {stop:,} micro-batches of any size, so an epoch "
+                "has other steps than today. Derive that number from the batch too."
+            )
+    return None
 
 
 def _steps_to_shared_limits(pair: RunPair) -> dict[str, tuple[float, float]]:

@@ -46,7 +46,10 @@ def difference(today: Observation, run: Observation, has_same_samples: bool) -> 
             "job's IterableDataset and repeat its samples. Split it among them with that. If you "
             "know that they do not repeat any, make that number today's value."
         )
-    if not has_same_samples or (pair := RunPair(today, run)).ratio == 1:
+    pair = RunPair(today, run)
+    if today.result.ranks and run.result.ranks and (said := job_length.other_stream(pair)):
+        return said
+    if not has_same_samples or pair.ratio == 1:
         return None
     return (
         job_length.difference(pair)
