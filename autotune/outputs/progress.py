@@ -24,9 +24,10 @@ class ProgressLines(Follower):
         self._said_at: dict[str, float] = {}
 
     def on(self, record: Record) -> None:
-        if record.at < self._since:
+        if isinstance(record, Withdrawn):  # The budget gets these runs back.
+            self._earlier -= len(record.names)
+        elif record.at < self._since:
             self._earlier += isinstance(record, Observation)
-            self._earlier -= len(record.names) if isinstance(record, Withdrawn) else 0
         elif isinstance(record, RunStarted):
             number = self._numbers[record.name] = self._earlier + len(self._numbers) + 1
             self._said_at[record.name] = time.monotonic()

@@ -12,8 +12,13 @@ from autotune import traces
 from autotune.configs import DEFAULT, EXPANDABLE, Config
 from autotune.errors import BadInput, JobBroken
 from autotune.jobfile.job import config_in
+from autotune.model.candidate import Candidate
+from autotune.model.result import Screened
 from autotune.outputs import progress, terminal
 from autotune.outputs.export import read_env_file
+from autotune.search.evidence.plan import Plan
+from autotune.search.evidence.tried_settings import Settings
+from autotune.search.propose import turn_order
 from autotune.search.todays_setting import TodaysSetting
 from autotune.trials.local.runner import run_trial
 from autotune.trials.protection.refusals import NETWORK_WARNING
@@ -207,6 +212,19 @@ def test_torchs_default_takes_the_place_of_a_shells_default(search, tmp_path):
     assert all(variables.values()) and config_in(variables, "") == Config(DEFAULT)
 
 
+@pytest.mark.parametrize(("peak_gib", "takes_turns"), [(40, True), (78, False)])
+def test_a_split_limit_that_fills_the_card_takes_no_turns(peak_gib, takes_turns):
+    peaks = {f"{DEFAULT},max_split_size_mb:512": peak_gib << 30, EXPANDABLE: 30 << 30}
+    screened = {
+        Candidate(Config(text)): Screened(
+            config=text, peak_requested_bytes=1, peak_reserved_bytes=size, predicted_slowdown=0
+        )
+        for text, size in peaks.items()
+    }
+    settings = Settings(Plan(tuple(screened), screened, card_bytes=80 << 30), [])
+    assert (not turn_order.problem(settings, list(screened))) == takes_turns
+
+
 class OnTheCpu(Simulated):
     """Asks a real process which setting it would be served by, and makes up the rest."""
 
@@ -240,7 +258,11 @@ def test_a_setting_that_the_script_chooses_is_the_present_one(
             search(gpu, text)
         assert len(gpu.specs) == 2
         return
-    for result in (search(gpu, text), search(gpu, text)):  # The second goes on from the first.
+    said = []
+    for result in (search(gpu, text, said=said), search(gpu, text)):  # The second goes on.
+        assert [line for line in said if line.startswith("Run ")][-1].startswith(
+            f"Run {len(result.trials)} of"
+        )
         assert result.baselines.current.config == "backend:native,max_split_size_mb:128"
         assert {trial.status for trial in result.trials} == {"ok"}
 

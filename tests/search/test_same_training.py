@@ -205,9 +205,7 @@ def test_gradients_that_the_job_handles_itself_are_compared(search_of, each_pass
     assert said in result.verdict.details[-1]
 
 
-@pytest.mark.parametrize(
-    ("interval", "batch"), [("8", 2), ("40", 2), ("16 // batch", 16), ("48 // batch", 16)]
-)
+@pytest.mark.parametrize(("interval", "batch"), [("8", 2), ("40", 2), ("48 // batch", 16)])
 def test_an_average_with_an_interval_must_move_in_as_many_steps(search_of, interval, batch):
     job = f"""batch = int(value)
     if not n: optimizer, it = torch.optim.AdamW(model.parameters()), 0

@@ -24,6 +24,10 @@ def problem(settings: Settings, group: Sequence[Candidate]) -> str:
         return settings.faults.turns_problem
     if plan.cut_short or any(entry.retries or entry.peak_spilled_bytes for entry in entries):
         return "Memory is so short that caches are flushed."
+    # On a full card, torch then frees large blocks one by one, and stops at an expandable one.
+    unsplit = (entry.peak_reserved_bytes for entry in entries if "max_split_size" in entry.config)
+    if max(unsplit, default=0) > _ROOM_FOR_CACHES * (plan.card_bytes or math.inf):
+        return "`max_split_size_mb` fills the card."
     if any(one.config.on_demand for one in group):
         return "Kept activations would fill the card."
     if settings.catches_ooms:
