@@ -71,11 +71,8 @@ def fragmentation(job: ReplayedTrace) -> Finding | None:
         next_step = "`autotune search` tries finer settings, and says how much `spill` would do."
     for one in fitting if job.is_rescued and not quick else quick:
         own_bytes = reserved_bytes - one.peak_reserved_bytes
-        if (
-            _EXPANDABLE in one.config
-            and saving_bytes
-            and (job.is_rescued or saving_bytes <= 2 * own_bytes)
-        ):
+        is_enough = job.is_rescued or 0 < saving_bytes <= 2 * own_bytes
+        if _EXPANDABLE in one.config and is_enough:
             next_step = (
                 f"Try `PYTORCH_CUDA_ALLOC_CONF={_EXPANDABLE}` first: it is free, and predicted to "
                 f"save {format_size(own_bytes)}. {next_step}"

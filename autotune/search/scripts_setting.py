@@ -4,10 +4,11 @@ Only a statement that always runs is taken at its word. Any other use gets a war
 """
 
 import ast
-import contextlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from warnings import catch_warnings
 
 from autotune import commands
 from autotune.errors import BadInput
@@ -34,7 +35,7 @@ def with_scripts_setting(job: Job) -> tuple[Job, list[str]]:
     shell = {job.path: job.command_line or ""} | commands.shell_scripts(
         job.command or "", job.folder
     )
-    python = {path: list(_statements(path)) for path in shell if path.suffix == ".py"}
+    python = {path: _statements(path) for path in shell if path.suffix == ".py"}
     given = {k: v for k, v in (job.allocator_env or {}).items() if k in ALLOCATOR_VARIABLES}
     warnings = []
     for path, text in shell.items():  # A shell script runs before the Python that it starts.
@@ -55,10 +56,11 @@ def with_scripts_setting(job: Job) -> tuple[Job, list[str]]:
     return job.model_copy(update={"env": dict(job.env) | given}), list(dict.fromkeys(warnings))
 
 
-def _statements(path: Path) -> Iterator[str]:
+def _statements(path: Path) -> list[str]:
     """A Python script's outermost statements, each in one spelling."""
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        yield from map(ast.unparse, ast.parse(path.read_bytes()).body)
+    with suppress(SyntaxError, ValueError, RecursionError), catch_warnings(action="ignore"):
+        return list(map(ast.unparse, ast.parse(path.read_bytes()).body))
+    return []
 
 
 def _overridden(shell: str, statements: list[str]) -> Iterator[str]:

@@ -119,16 +119,13 @@ def _needs_its_job_file(job: Job, point: Parameters) -> bool:
     picked = job.at(point)
     line = picked.command_line or ""
     entries = (entry for file in picked.real_files.values() for entry in file.items())
-    is_left_out = any(in_settings(f"{key}={text}") for key, text in entries)  # Of `needs`.
-    return (
-        is_left_out
-        or "$" in (job.output_dir or "")
-        or any(
-            (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
-            or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
-            or name == "PYTHONPATH"
-            for name, value in picked.real_env.items()
-        )
+    if any(in_settings(f"{key}={text}") for key, text in entries):  # It is not among the `needs`.
+        return True
+    return "$" in (job.output_dir or "") or any(
+        (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
+        or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
+        or name == "PYTHONPATH"
+        for name, value in picked.real_env.items()
     )
 
 
