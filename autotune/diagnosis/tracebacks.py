@@ -29,6 +29,7 @@ _NUMBERED = re.compile(r"\d+(?: |$)")
 _EXCEPTION = re.compile(r"[\w.]{0,200}(?:Error|Exception|Interrupt)(?::|$)")
 _NAMED = re.compile(r"[\w.]{1,60}Error:")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+_FEWEST_CUT = 3  # Lines. A shortened frame may be the longest line by chance.
 _LONGEST_CODE = 300
 _LINES_OF_AN_ERROR = 4  # Within which it says that memory ran out, if it was wrapped.
 
@@ -41,7 +42,8 @@ class Traceback(NamedTuple):
 def unwrapped(lines: list[str]) -> list[str]:
     """Joins the lines that a terminal has cut at its width, if a frame's line shows such a cut."""
     width = max(map(len, lines), default=0)
-    if not any(len(line) == width and _CUT_FRAME.search(line) for line in lines):
+    full = [line for line in lines if len(line) == width]
+    if len(full) < _FEWEST_CUT or not any(map(_CUT_FRAME.search, full)):
         return lines
     return "".join(line if len(line) == width else f"{line}\n" for line in lines).splitlines()
 

@@ -313,3 +313,9 @@ def test_frames_are_read_from_a_terminals_cut_lines_and_from_a_table(diagnose):
         assert diagnose("\n".join(filter(None, cut))).summary == whole.summary
     cells = (line.replace('"', '""') for line in lines)
     assert diagnose("".join(f'1700000000,"{cell}"\n' for cell in cells)).summary == whole.summary
+
+
+def test_a_shortened_frame_that_is_the_longest_line_is_not_taken_to_be_cut(diagnose):
+    frame = 'File "models/backbones/own_network.py", line 702, scores = (q @ k.transpose(-2, -1))'
+    answer = diagnose(f"{frame}\ntorch.cuda.OutOfMemoryError: CUDA out of memory.\n")
+    assert "own_network.py:702" in answer.summary
