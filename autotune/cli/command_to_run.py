@@ -15,7 +15,7 @@ from autotune.jobfile.job import OUTPUT_PLACEHOLDER
 from autotune.jobfile.settings.settings_file import SettingsFile
 from autotune.model.result import Needs, SearchResult
 from autotune.search.store.folder import job_file_of
-from autotune.trials.secrets import in_settings, shown
+from autotune.trials.secrets import shown
 from autotune.units import nearest
 from autotune.variables import TRIAL_DIR
 
@@ -72,11 +72,7 @@ def for_own_job(result: SearchResult) -> tuple[list[str], dict[str, str], Path]:
         )
     _check_patched(command, job.folder, result.apply.needs)
     for name, entries in job.real_files.items():  # The job file may have gained some since.
-        changed = {
-            key: text
-            for key, text in entries.items()
-            if text != today[name].get(key) or in_settings(f"{key}={text}")  # No result holds it.
-        }
+        changed = {key: text for key, text in entries.items() if text != today[name].get(key)}
         if not all(job.originals[name].holds(*entry) for entry in changed.items()):
             raise BadInput(f"{job.path}: for this result, {name} must have {_listed(changed)}.")
     if shown(job.command_line, job.env) != result.command:

@@ -174,6 +174,7 @@ class Apply(BaseModel):
     patch: str | None = None  # Its file in the run folder, if a settings file changes.
     patch_text: str = Field(default="", exclude=True)  # It may hold a secret of such a file.
     new_keys: dict[str, list[str]] = {}  # Those of `needs.files` that each file lacked.
+    secret_keys: dict[str, list[str]] = {}  # Those left out of it. The job file has their values.
     commands: list[str] = []  # Shell lines, each a complete way to run the job with the result.
 
 

@@ -132,11 +132,22 @@ def test_only_the_searched_values_are_patched_and_in_place(result, trace, capsys
     assert "batch=8, was 2." in capsys.readouterr().err
 
 
+def test_a_value_with_a_secret_is_patched_from_the_job_file(result, trace, capsys):
+    Path("sft.yaml").write_text("batch: 2\nurl: db://me:hunter2-old@db/a?rows=2\n")
+    url = "db://me:hunter2-old@db/a?rows={batch}"
+    searched_again(trace, JOB.replace('{batch: "', f'{{url: "{url}", batch: "'))
+    patch("run")
+    assert Path("sft.yaml").read_text().count("8") == 2
+    assert "hunter2" not in capsys.readouterr().err + Path("run/result.json").read_text()
+
+
 def test_a_copy_of_the_project_never_patches_the_original(result, tmp_path, monkeypatch):
     job = tmp_path / "jobs/sft"
     monkeypatch.chdir(shutil.copytree(job, tmp_path / "copy"))
     with pytest.raises(BadInput, match="outside this folder"):
         patch(str(shutil.copytree("run", "fetched")))
+    with pytest.raises(BadInput, match="outside this folder"):
+        patch(result.run_folder)
     Path("job.yaml").unlink()
     patch("run")
     assert "batch: 8" in Path("sft.yaml").read_text()

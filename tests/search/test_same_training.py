@@ -219,6 +219,16 @@ def test_an_average_with_an_interval_must_move_in_as_many_steps(search_of, inter
     assert ("(an EMA) moves in fewer of its" in result.verdict.details[-1]) == (batch == 2)
 
 
+def test_a_copy_that_is_taken_at_uneven_times_is_not_compared(search_of):
+    job = """batch = int(value)
+    if not n: optimizer, best = torch.optim.AdamW(model.parameters()), model.weight.detach().clone()
+    for _ in range(16 // batch): time.sleep(0.01); model(torch.ones(batch, 8)).mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    if n in {2: (2, 3, 4, 5, 11), 16: (3, 4, 11)}[batch]: best.copy_(model.weight.data)"""
+    result = search_of(job, [2, 16], steps=12, max_steps=12, samples_per_step=16)
+    assert result.best.parameters == {"v": 16}
+
+
 @pytest.mark.parametrize("indent", ["    ", ""], ids=["each micro-batch", "each step"])
 def test_an_average_of_the_weights_must_be_updated_as_often(search_of, indent):
     job = f"""batch = int(value)
@@ -348,7 +358,7 @@ def test_an_epoch_that_a_slice_cuts_must_have_as_many_steps(search_of, stop, bat
     assert (f"cuts its data after {stop} micro" in result.verdict.details[-1]) == (batch == 2)
 
 
-@pytest.mark.parametrize("items", ["1000", "1000 // max(workers, 1)"])
+@pytest.mark.parametrize("items", ["1000", "1000 // max(workers, 1)", "0, 1000, max(workers, 1)"])
 def test_workers_must_not_multiply_an_epoch(search_of, items):
     job = f"""import itertools; workers = int(value)
     class Stream(torch.utils.data.IterableDataset):
@@ -358,4 +368,4 @@ def test_workers_must_not_multiply_an_epoch(search_of, items):
     for rows in torch.utils.data.DataLoader(Stream(), 4, num_workers=workers):
         model(rows).sum().backward(); mark_step()"""
     said = " ".join(search_of(job, [0, 2], steps=12, max_steps=12).verdict.details)
-    assert ("give 2,000 items in an epoch, and today's 1,000" in said) == (items == "1000")
+    assert ("at 2,000 items, and today's at 1,000" in said) == (items == "1000")

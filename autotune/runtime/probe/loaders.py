@@ -55,11 +55,10 @@ def watch_loaders(torch: Any, channel: Channel, loaders: Callable[[], Loaders]) 
 
     def on_stream(arguments: Any, _named: Any) -> Leave:
         def end(_: Any) -> None:
-            stop, _ = slices.state_of(getattr(arguments[0], "dataset_iter", None))
-            if stop:
+            if items := slices.items_left(getattr(arguments[0], "dataset_iter", None)):
                 worker = torch.utils.data.get_worker_info()
                 workers = object.__getattribute__(worker, "num_workers") if worker else 1
-                channel.tell_count("items", stop * workers)
+                channel.tell_count("items", items * workers)
 
         return end
 

@@ -9,18 +9,23 @@ import warnings
 from typing import Any
 
 
-def state_of(iterator: Any) -> tuple[int, int]:
-    """A running slice's stop, and the items that it has given. Zeros for anything else."""
+def items_left(iterator: Any) -> int:
+    """What a slice may still give. 0 for anything else."""
+    return len(_state(iterator)[0])
+
+
+def of_this_process() -> dict[int, int]:
+    """The items that each running slice has read, by its stop."""
+    states = (_state(one) for one in gc.get_objects() if type(one) is itertools.islice)
+    return dict(sorted((left.stop, count) for left, count in states if left.stop))
+
+
+def _state(iterator: Any) -> tuple[range, int]:
+    """The positions that a slice with a stop has yet to give, and the items that it has read."""
     if type(iterator) is itertools.islice:
         with contextlib.suppress(TypeError, ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # From Python 3.14 on, a slice does not tell.
             state: Any = iterator.__reduce__()
-            _, (_, _, stop, _), count = state
-            return stop or 0, count
-    return 0, 0
-
-
-def of_this_process() -> dict[int, int]:
-    """The items that each running slice has given, by its stop."""
-    found = sorted(state_of(one) for one in gc.get_objects() if type(one) is itertools.islice)
-    return {stop: count for stop, count in found if stop}
+            _, (_, start, stop, step), count = state
+            return range(start, stop, step), count
+    return range(0), 0

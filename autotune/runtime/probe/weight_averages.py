@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from autotune.runtime.probe.host_copies import HostCopies
+from autotune.runtime.probe.timeline import increments
 
 _MATRICES, _ELEMENTS, _LOOKS, _MOST_FOLLOWED = 2, 128, 3, 8
+_UNEVEN = 2  # Updates. A copy that is taken at each new best varies by more.
 _NEAR = 0.5  # Of a weight's size. Two that were drawn apart differ by 1.4.
 
 
@@ -35,7 +37,7 @@ class WeightAverages:
         return self._new_looks == _LOOKS
 
     def periods(self) -> list[float]:
-        """The updates between each tensor's moves, or all of them if it never moved.
+        """The updates between each tensor's moves, or all if it never moved. 0 if they vary.
 
         Call it when the GPU has caught up.
         """
@@ -43,7 +45,10 @@ class WeightAverages:
         for _, seen in self._followed:
             values = [str(one.tolist()) for one in seen]  # As text, a NaN equals itself.
             moves = [at + 1 for at in range(1, len(values)) if values[at] != values[at - 1]]
-            found.append(moves[-1] / len(moves) if moves else len(values) + 1)
+            gaps = increments([*moves, len(values)])
+            is_even = max(gaps) <= min(gaps[1:-1] or gaps[:1]) + _UNEVEN
+            period = moves[-1] / len(moves) if moves else len(values) + 1
+            found.append(period if is_even else 0)
         return sorted(found)
 
     def look(self) -> None:

@@ -31,8 +31,8 @@ def other_stream(pair: RunPair) -> str | None:
     if is_the_same or (theirs.loader_workers or 1) == (ours.loader_workers or 1):
         return None
     return (
-        f"Its workers together give {ours.stream_items:,} items in an epoch, and today's "
-        f"{theirs.stream_items:,}. Divide the dataset's length by the workers."
+        f"Its workers together cut a stream, for training or evaluation, at {ours.stream_items:,} "
+        f"items, and today's at {theirs.stream_items:,}. Divide that limit by the workers."
     )
 
 
@@ -132,7 +132,7 @@ def _other_slice(pair: RunPair) -> str | None:
         if stop >= _SHORTEST_SLICE and max(ahead) <= _READ_AHEAD and _LONGER * steps < most:
             return (
                 f"An `islice` cuts its data after {stop:,} micro-batches of any size, so an epoch "
-                "has other steps than today. Derive that number from the batch too."
+                "that gets so far has other steps than today. Derive that number from the batch."
             )
     return None
 

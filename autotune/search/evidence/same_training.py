@@ -204,8 +204,8 @@ def _other_average(pair: RunPair) -> str | None:
         )
     before, after = (sum((one.average_periods for one in r.gradients), ()) for r in pair.ranks)
     for theirs, ours in zip(before, after, strict=True) if len(before) == len(after) else ():
-        slower = ours / theirs if pair.ratio < 1 else theirs / ours  # With the fewer passes.
-        if slower > _OTHER_PERIOD:
+        with_fewer_passes, with_more = (ours, theirs) if pair.ratio < 1 else (theirs, ours)
+        if with_fewer_passes > _OTHER_PERIOD * with_more > 0:
             return (
                 "An average or a copy of its weights (an EMA) moves in "
                 f"{'fewer' if ours > theirs else 'more'} of its steps than today. {DERIVE}"

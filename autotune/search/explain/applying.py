@@ -6,13 +6,14 @@ import operator
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from autotune.commands import BACKGROUND
 from autotune.jobfile import Job
 from autotune.jobfile.placeholders import names
 from autotune.jobfile.settings import patch
+from autotune.jobfile.settings.settings_file import SettingsFile
 from autotune.jobfile.space import locate
 from autotune.model.candidate import Parameters
 from autotune.model.result import Apply, Needs
@@ -53,12 +54,8 @@ def apply(job: Job, folder: Path, todays_setting: TodaysSetting, decision: Decis
         needs=needs,
         patch=PATCH if changes else None,
         patch_text=changes,
-        new_keys={
-            _from(root, job, name): [
-                key for key in picked.real_files[name] if key not in file.values
-            ]
-            for name, file in job.originals.items()
-        },
+        new_keys=_keys(picked, root, lambda file, key, _: key not in file.values),
+        secret_keys=_keys(picked, root, lambda _, key, text: bool(in_settings(f"{key}={text}"))),
         commands=[own] if _needs_its_job_file(job, point) else lines,
     )
 
@@ -105,6 +102,18 @@ def _needs(job: Job, point: Parameters, root: Path) -> Needs:
     return Needs(command=in_command, env=env, files=files, folder=str(root) if files else "")
 
 
+def _keys(
+    picked: Job, root: Path, is_listed: Callable[[SettingsFile, str, str], bool]
+) -> dict[str, list[str]]:
+    """Those of the keys that the pick sets which are to be listed, by their files."""
+    return {
+        _from(root, picked, name): [
+            k for k, v in picked.real_files[name].items() if is_listed(file, k, v)
+        ]
+        for name, file in picked.originals.items()
+    }
+
+
 def _from(root: Path, job: Job, name: str) -> str:
     """A settings file's path from `root`. A link is not followed, since it may be moved later."""
     return os.path.relpath(locate(Path(name), job.folder), root)
@@ -118,9 +127,6 @@ def _needs_its_job_file(job: Job, point: Parameters) -> bool:
     """
     picked = job.at(point)
     line = picked.command_line or ""
-    entries = (entry for file in picked.real_files.values() for entry in file.items())
-    if any(in_settings(f"{key}={text}") for key, text in entries):  # It is not among the `needs`.
-        return True
     return "$" in (job.output_dir or "") or any(
         (len(value) >= LONG_VALUE and value == picked.env[name] and value not in line)
         or (picked.env[name] != job.env[name] and in_settings(f"{name}={value}"))
