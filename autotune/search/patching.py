@@ -19,14 +19,15 @@ def apply(folder: RunFolder) -> list[str]:
     texts, said = {}, []
     for name, entries in applied.needs.files.items():
         file = SettingsFile.read(_located(Path(applied.needs.folder, name), result, folder))
-        entries = entries | _secrets(result, file, applied.secret_keys.get(name, []))
-        for key, text in (entry for entry in entries.items() if not file.holds(*entry)):
+        secrets = _secrets(result, file, applied.secret_keys.get(name, []))
+        changes = {k: text for k, text in (entries | secrets).items() if not file.holds(k, text)}
+        for key, text in changes.items():
             if key not in (*file.values, *applied.new_keys.get(name, ())):
                 raise BadInput(f"{file.path} no longer has `{key}`. Search again.")
-            texts[file.path] = file.changed(entries).text
             change = f"{key}={text}, was {file.values.get(key, 'unset')}"
-            is_secret = key in applied.secret_keys.get(name, ())
-            said.append(redact(f"{file.path}: {f'{key} is set' if is_secret else change}."))
+            said.append(redact(f"{file.path}: {f'{key} is set' if key in secrets else change}."))
+        if changes:
+            texts[file.path] = file.changed(entries | secrets).text
     with ExitStack() as stack:  # In place, so that a file keeps its owner and its links.
         for opened in [stack.enter_context(path.open("r+b")) for path in texts]:
             opened.write(texts[Path(opened.name)].encode())

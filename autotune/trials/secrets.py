@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
-import yaml
-
 from autotune import commands
 from autotune.runtime.activate.hook import ALLOCATOR_VARIABLES
 
@@ -184,6 +182,8 @@ def _readings(named: re.Match[str]) -> Iterator[str]:
     """Yields a named value as it is written, and as a job reads its quotes and escapes."""
     yield named["quoted"] or named["bare"] or ""
     if named["mark"]:
+        import yaml  # Every command imports this module, and few get here.
+
         rest = named.string[named.start("mark") : named.end("quoted") + 256]
         with contextlib.suppress(yaml.YAMLError):
             tokens = itertools.islice(yaml.scan(rest), 2)

@@ -125,8 +125,8 @@ def _other_slice(pair: RunPair) -> str | None:
     """Names an `islice` that ends an epoch, or the job, after a fixed number of micro-batches."""
     theirs, ours = pair.ranks
     most = min(_ENDLESS_EPOCH, most_steps(pair.today), theirs.epoch_steps or math.inf)
+    passes = [sum(rank.passes_per_step) for rank in pair.ranks]
     for stop in sorted(theirs.slices.keys() & ours.slices.keys()):
-        passes = [sum(rank.passes_per_step) for rank in pair.ranks]
         ahead = ((rank.slices[stop] - n) % stop for rank, n in zip(pair.ranks, passes, strict=True))
         steps = stop * pair.today.steps_done / max(passes[0], passes[0] * pair.ratio, 1)
         if stop >= _SHORTEST_SLICE and max(ahead) <= _READ_AHEAD and _LONGER * steps < most:
